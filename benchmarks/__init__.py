@@ -1,0 +1,1 @@
+"""Speed and memory, as ratios taken side by side."""

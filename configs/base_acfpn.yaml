@@ -1,0 +1,7 @@
+_BASE_: base_fpn.yaml
+MODEL:
+  META_ARCHITECTURE: ACFPNRCNN
+  BACKBONE:
+    NAME: build_resnet_acfpn_backbone
+  RESNETS:
+    RES5_DILATION: 2

@@ -1,0 +1,2 @@
+_BASE_: ../base_fpn.yaml
+OUTPUT_DIR: output/faster_rcnn_fpn_R50

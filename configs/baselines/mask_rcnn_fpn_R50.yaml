@@ -1,0 +1,4 @@
+_BASE_: faster_rcnn_fpn_R50.yaml
+MODEL:
+  MASK_ON: True
+OUTPUT_DIR: output/mask_rcnn_fpn_R50
