@@ -1,0 +1,62 @@
+"""From a COCO file's ``file_name``s to the image files."""
+
+import filecmp
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import InputError
+
+_SAMPLE = 50
+_FROM_ELSEWHERE = re.compile(r"/|\.\./|[A-Za-z]:/")
+_WAY_OUT = "Name the folder with --train-images, --val-images, --images or image_root."
+
+
+def image_path(root: Path, file_name: str) -> str:
+    """Where ``file_name`` is under ``root``; the file may not exist.
+
+    A path that starts on the labeller's machine is matched by its longest end that exists.
+    """
+    name = file_name.replace("\\", "/")
+    path = os.path.join(root, name)
+    if _FROM_ELSEWHERE.match(name):
+        parts = name.split("/")
+        ends = (os.path.join(root, *parts[start:]) for start in range(len(parts)))
+        return os.path.normpath(next(filter(os.path.isfile, [path, *ends]), path))
+    return path
+
+
+def find_image_root(json_file: Path, file_names: Sequence[str]) -> Path:
+    """The usual place that holds most of the images. A tie between different files is refused."""
+    here, above = json_file.parent, json_file.parent.parent
+    split = re.sub(r"^(instances|image_info)_", "", json_file.stem)
+    # COCO's test-dev2017 is a subset of the folder test2017.
+    splits = dict.fromkeys([json_file.stem, split, split.replace("test-dev", "test")])
+    places = [here, here / "images"]
+    places += [base / name for base in (above, above / "images", here) for name in splits]
+    places += [here / "images" / split, above / "images", above]
+    places = list(dict.fromkeys(places))
+
+    sample = file_names[:: max(len(file_names) // _SAMPLE, 1)]
+    paths = {place: [image_path(place, name) for name in sample] for place in places}
+    found = {place: sum(map(os.path.isfile, paths[place])) for place in places}
+    best = max(places, key=found.__getitem__)
+    if not found[best]:
+        raise InputError(
+            f"{json_file}: its images, such as {sample[0]}, are not beside it, in images/ or in "
+            f"{above / split}.\n  {_WAY_OUT}"
+        )
+    for rival in places:
+        if found[rival] == found[best] and not all(map(_same_file, paths[best], paths[rival])):
+            raise InputError(
+                f"{json_file}: {best} and {rival} hold different images under its file names.\n"
+                f"  {_WAY_OUT}"
+            )
+    return best
+
+
+def _same_file(a: str, b: str) -> bool:
+    if os.path.isfile(a) and os.path.isfile(b):
+        return os.path.samefile(a, b) or filecmp.cmp(a, b, shallow=False)
+    return os.path.isfile(a) == os.path.isfile(b)

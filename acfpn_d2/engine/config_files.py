@@ -1,0 +1,82 @@
+"""Reading a config file and ``KEY VALUE`` pairs, and noting which of them set which key."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from detectron2.config import CfgNode
+
+from ..config import assign, default_config, flatten
+from ..errors import InputError
+
+
+def read_config(
+    config_file: str, pairs: Sequence[str], extra: Mapping[str, Any]
+) -> tuple[CfgNode, list[dict[str, Any]]]:
+    """The config, and its layers: the keys of each file, base first, then the command line's.
+
+    Args:
+        extra: more values from the command line, already parsed.
+    """
+    cfg = default_config()
+    layers = _merge_file(cfg, Path(config_file)) if config_file else []
+    if flags := [word for word in pairs[::2] if word.startswith("--")]:
+        raise InputError(f"{flags[0]} comes after a KEY VALUE pair. Put the flags first.")
+    if len(pairs) % 2:
+        raise InputError(
+            f"Settings come as KEY VALUE pairs, but one is cut short in {list(pairs)}."
+        )
+    for key, text in zip(pairs[::2], pairs[1::2], strict=True):
+        _merge_pair(cfg, key, text)
+    if twice := [key for key in extra if key in pairs[::2]]:
+        raise InputError(f"{twice[0]} is set by a flag too. Give one of them.")
+    assign(cfg, extra)
+    values = flatten(cfg)
+    return cfg, [*layers, {key: values[key] for key in (*pairs[::2], *extra)}]
+
+
+def _merge_file(cfg: CfgNode, file: Path) -> list[dict[str, Any]]:
+    try:
+        layers = _layers(file)
+        for layer in layers:
+            _require_known(cfg, layer, f"{file}: ")
+        cfg.merge_from_file(str(file), allow_unsafe=False)
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"--config-file {error.filename}: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError, AssertionError) as error:
+        raise InputError(f"{file} is not a valid config: {error}") from None
+    return layers
+
+
+def _layers(file: Path) -> list[dict[str, Any]]:
+    content = yaml.load(file.read_bytes(), yaml.BaseLoader)  # every value stays text
+    if not isinstance(content, dict):
+        raise InputError(f"{file} is not a YAML config.")
+    base = content.pop("_BASE_", None)
+    return [*(_layers(file.parent / os.path.expanduser(base)) if base else []), flatten(content)]
+
+
+def _merge_pair(cfg: CfgNode, key: str, text: str) -> None:
+    _require_known(cfg, [key])
+    current = flatten(cfg)[key]
+    if isinstance(current, str):  # yacs would take a folder named 2024 for a number
+        assign(cfg, {key: "" if text in ("''", '""') else text})
+        return
+    try:
+        cfg.merge_from_list([key, float(text) if isinstance(current, float) else text])
+    except ValueError:
+        raise InputError(f"{key} is {text!r}, but must be a value like {current!r}.") from None
+
+
+def _require_known(cfg: CfgNode, keys: Iterable[str], where: str = "") -> None:
+    known = flatten(cfg)
+    for key in keys:
+        if key not in known:
+            near = difflib.get_close_matches(key, list(known), n=1)
+            hint = f" Did you mean {near[0]}?" if near else ""
+            raise InputError(f"{where}{key} is not a setting.{hint}")

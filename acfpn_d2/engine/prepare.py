@@ -1,0 +1,175 @@
+"""Completing a config from the machine, the data and the weights, before any long work.
+
+``pinned`` names the keys that the user set for this run. They are never changed: a pinned value
+that can't work is refused.
+"""
+
+import logging
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import get_detection_dataset_dicts
+from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN
+from detectron2.solver import build_lr_scheduler
+
+from ..config import assign, describe, flatten
+from ..errors import InputError
+from ..modeling.build import RESNET_CONVENTIONS, trained_settings
+from . import datasets, schedule
+from .run_folder import RunFolder
+from .weights import Weights, read_weights
+
+logger = logging.getLogger(__name__)
+
+_CLASS_COUNT = "MODEL.ROI_HEADS.NUM_CLASSES"
+_MODEL_SETTING = re.compile(
+    r"MODEL\.(?!WEIGHTS|DEVICE)|INPUT\.(FORMAT|M.._SIZE_TEST)|TEST\.DETECTIONS_PER_IMAGE"
+)
+
+
+def update(cfg: CfgNode, values: Mapping[str, Any], why: str, pinned: Collection[str] = ()) -> None:
+    """Set ``values``, and say which of them are news."""
+    current = flatten(cfg)
+    news = {key: value for key, value in values.items() if current[key] != value}
+    if clashes := {key: value for key, value in news.items() if key in pinned}:
+        given = describe({key: current[key] for key in clashes})
+        raise InputError(f"{why}: {describe(clashes)}. That contradicts {given}: leave it out.")
+    assign(cfg, news)
+    news.pop("MODEL.CLASS_NAMES", None)  # too long for a line
+    if news:
+        logger.info(f"{why}: {describe(news)}")
+
+
+def choose_device(cfg: CfgNode, pinned: Collection[str] = ()) -> None:
+    if cfg.MODEL.DEVICE.startswith("cuda") and not torch.cuda.is_available():
+        why = "No GPU was found, so this runs on the CPU"
+        update(cfg, {"MODEL.DEVICE": "cpu"}, why, pinned)
+
+
+def prepare_training(
+    cfg: CfgNode, world_size: int, pinned: Collection[str] = (), epochs: float | None = None
+) -> None:
+    """Complete ``cfg`` in place, for a new run or for the one in ``OUTPUT_DIR``."""
+    choose_device(cfg, pinned)
+    _check_test_time_augmentation(cfg)
+    if cfg.SOLVER.AMP.ENABLED and not cfg.MODEL.DEVICE.startswith("cuda"):
+        raise InputError("SOLVER.AMP.ENABLED needs a GPU. Set it to False.")
+    if cfg.SOLVER.IMS_PER_BATCH % world_size:
+        raise InputError(
+            f"SOLVER.IMS_PER_BATCH is {cfg.SOLVER.IMS_PER_BATCH}, but must be a multiple of the "
+            f"number of processes, {world_size}."
+        )
+    if not cfg.DATASETS.TRAIN:
+        raise InputError("DATASETS.TRAIN is empty. Give a COCO JSON file with --train-data.")
+    datasets.open_datasets(cfg)
+    for name in cfg.DATASETS.TRAIN:
+        datasets.check_train_set(cfg, name)
+
+    source = RunFolder(cfg.OUTPUT_DIR).latest() or cfg.MODEL.WEIGHTS
+    known = read_weights(str(source)).settings if source else {}
+    needed = {key: known[key] for key in RESNET_CONVENTIONS if key in known}
+    update(cfg, needed, "The weights need", pinned)
+
+    if names := datasets.class_names_of(cfg.DATASETS.TRAIN[0]):
+        # Trained rows of the heads keep their classes, however the data numbers them.
+        orders = (known.get("MODEL.CLASS_NAMES", []), cfg.MODEL.CLASS_NAMES, names)
+        order = next(list(one) for one in orders if sorted(one) == sorted(names))
+        classes = {_CLASS_COUNT: len(order), "MODEL.CLASS_NAMES": order}
+        update(cfg, classes, "The data needs", pinned)
+    _check_test_sets(cfg)
+
+    if epochs is not None:
+        keep_empty = not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
+        images = len(get_detection_dataset_dicts(cfg.DATASETS.TRAIN, filter_empty=not keep_empty))
+        fitted = schedule.for_epochs(cfg, epochs, images, pinned)
+        update(cfg, fitted, f"For {epochs:g} epochs of {images:,} images")
+    _check_schedule(cfg)
+
+
+def prepare_evaluation(cfg: CfgNode, pinned: Collection[str] = ()) -> None:
+    """Complete ``cfg`` in place. The model's settings come from its checkpoint."""
+    choose_device(cfg, pinned)
+    if not cfg.MODEL.WEIGHTS:
+        raise InputError("There are no weights to evaluate. Give MODEL.WEIGHTS a checkpoint.")
+    weights = read_weights(cfg.MODEL.WEIGHTS)
+    _adopt_model_settings(cfg, weights, pinned)
+    _check_test_time_augmentation(cfg)
+    if not cfg.DATASETS.TEST:
+        raise InputError("DATASETS.TEST is empty. Give a COCO JSON file with --val-data.")
+    unnamed = not cfg.MODEL.CLASS_NAMES
+    datasets.open_datasets(
+        cfg, train=unnamed and any(map(datasets.is_file_name, cfg.DATASETS.TRAIN))
+    )
+    if unnamed:
+        _name_classes(cfg, weights, pinned)
+    _check_test_sets(cfg)
+
+
+def _adopt_model_settings(cfg: CfgNode, weights: Weights, pinned: Collection[str]) -> None:
+    current = flatten(cfg)
+    stored = {key: value for key, value in weights.settings.items() if _MODEL_SETTING.match(key)}
+    if lacking := [key for key, value in stored.items() if key not in current and value is True]:
+        raise InputError(f"{weights.source} needs {lacking[0]}, which this detectron2 lacks.")
+    tied = {*trained_settings(stored), _CLASS_COUNT}
+    adopted = {
+        key: value
+        for key, value in stored.items()
+        if key in current and (key in tied or key not in pinned)
+    }
+    update(cfg, adopted, "The checkpoint has", pinned)
+
+
+def _name_classes(cfg: CfgNode, weights: Weights, pinned: Collection[str]) -> None:
+    """For weights that don't name their classes: those of the first dataset that has as many."""
+    scores = [t for key, t in weights.state.items() if re.search(r"box_pred.*cls_score\.bias", key)]
+    if not scores:
+        raise InputError(
+            f"{weights.source} is not a trained R-CNN: its heads' weights are missing. Give "
+            "MODEL.WEIGHTS a checkpoint, such as a run's model_final.pth."
+        )
+    count = len(scores[0]) - 1
+    for name in (*cfg.DATASETS.TRAIN[:1], cfg.DATASETS.TEST[0]):
+        if len(names := datasets.class_names_of(name)) == count:
+            logger.warning(f"{weights.source} names no classes. They are taken to be {name}'s.")
+            update(cfg, {_CLASS_COUNT: count, "MODEL.CLASS_NAMES": names}, "It has", pinned)
+            return
+    raise InputError(
+        f"{weights.source} has {count} unnamed classes, but {name} has {len(names)}. Give its "
+        f"training set with --train-data, or set MODEL.CLASS_NAMES and {_CLASS_COUNT}."
+    )
+
+
+def _check_test_sets(cfg: CfgNode) -> None:
+    names, count = datasets.model_class_names(cfg), cfg.MODEL.ROI_HEADS.NUM_CLASSES
+    if names and len(names) != count:
+        raise InputError(
+            f"MODEL.CLASS_NAMES has {len(names)} names, but {_CLASS_COUNT} is {count}."
+        )
+    for name in cfg.DATASETS.TEST:
+        datasets.check_test_set(cfg, name, names)
+    datasets.warn_of_crowded_images(cfg)
+
+
+def _check_test_time_augmentation(cfg: CfgNode) -> None:
+    if not cfg.TEST.AUG.ENABLED:
+        return
+    is_rcnn = issubclass(META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE), GeneralizedRCNN)
+    if not is_rcnn or cfg.MODEL.KEYPOINT_ON or cfg.MODEL.LOAD_PROPOSALS:
+        raise InputError(
+            "TEST.AUG.ENABLED works only for R-CNNs without keypoints or stored proposals. "
+            "Set it to False."
+        )
+
+
+def _check_schedule(cfg: CfgNode) -> None:
+    try:
+        build_lr_scheduler(cfg, torch.optim.SGD([torch.zeros(1)], lr=cfg.SOLVER.BASE_LR))
+    except (ValueError, ZeroDivisionError) as error:
+        solver = cfg.SOLVER
+        raise InputError(
+            f"SOLVER.BASE_LR {solver.BASE_LR}, SOLVER.STEPS {solver.STEPS} and SOLVER.MAX_ITER "
+            f"{solver.MAX_ITER} make no {solver.LR_SCHEDULER_NAME} schedule: {error}"
+        ) from None
