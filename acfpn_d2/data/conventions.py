@@ -43,7 +43,7 @@ def misread_convention(
             return None
 
     outside = np.count_nonzero(~_inside(boxes, sizes))
-    many_outside = outside >= max(_MIN_EVIDENCE, len(boxes) / 10)
+    many_outside = outside >= max(_MIN_EVIDENCE, len(boxes) / 20)
     for name, reading in readings.items():
         if _inside(reading, sizes).mean() < 0.98:
             continue

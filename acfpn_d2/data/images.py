@@ -81,7 +81,7 @@ def _orientation(image: Image.Image, decode: bool) -> int:
     # Pillow's PNG reader decodes every pixel to look for EXIF behind them; the base class doesn't.
     exif = image.getexif() if decode else Image.Image.getexif(image)
     orientation = exif.get(ExifTags.Base.Orientation)
-    return orientation if orientation in range(1, 9) else 1
+    return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
 
 
 def _looks_cut(file: BinaryIO, file_format: str | None) -> bool:

@@ -286,7 +286,10 @@ class _Reader:
         if convention := misread_convention(boxes, sizes, mask_boxes, areas[:, 0]):
             record, photo = accepted[0]
             example = f"{_name(record, photo)} has {record.get('bbox')}"
-            self.problems.add(f"the bbox fields seem to be {convention}: {example}", _BOX_ADVICE)
+            self.problems.add(
+                f"the bbox fields seem to be {convention}: {example}",
+                f"{_BOX_ADVICE} If yours are so, and only overhang their images, clip them.",
+            )
             return
 
         corner, extent = boxes[:, :2], boxes[:, 2:]

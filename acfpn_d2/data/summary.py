@@ -12,10 +12,13 @@ _SIZE_LIMITS = (32**2, 96**2)  # COCO's small, medium and large
 
 
 def headline(dataset: Dataset) -> str:
-    return (
-        f"{dataset.json_file.name}: {len(dataset.photos):,} images, {dataset.object_count:,} "
-        f"objects, {len(dataset.class_names):,} classes; images in {dataset.image_root}"
+    counts = (
+        (len(dataset.photos), "image", "images"),
+        (dataset.object_count, "object", "objects"),
+        (len(dataset.class_names), "class", "classes"),
     )
+    sizes = ", ".join(f"{count:,} {one if count == 1 else many}" for count, one, many in counts)
+    return f"{dataset.json_file.name}: {sizes}; images in {dataset.image_root}"
 
 
 def class_table(dataset: Dataset) -> str:

@@ -51,7 +51,7 @@ def convert_resnet(
     for key, tensor in state.items():
         if not key.startswith("fc.") and not key.endswith("num_batches_tracked"):
             for pattern, replacement in _RENAMES:
-                key = re.sub(pattern, replacement, key)  # type: ignore[call-overload]
+                key = re.sub(pattern, replacement, key)
             converted[key] = tensor.float()
 
     # The norm takes the std's common factor. Weights 57 times smaller would learn 57² times too

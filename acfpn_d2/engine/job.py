@@ -119,8 +119,9 @@ def _prepare_training(job: Job, cfg: CfgNode, layers: list[dict[str, Any]]) -> i
         cfg.merge_from_other_cfg(Trainer.auto_scale_workers(cfg, world_size))
     else:
         scaled = schedule.scaled_to_batch(cfg, layers, world_size)
-        batch = scaled[schedule.BATCH]
-        update(cfg, scaled, f"Scaled to a batch of {batch} on {world_size} device(s)")
+        if job.epochs is not None:  # it sets these anew, and says so then
+            assign(cfg, {key: scaled.pop(key) for key in schedule.STEP_COUNTS if key in scaled})
+        update(cfg, scaled, f"Scaled to {scaled[schedule.BATCH]} images a step")
     assign(cfg, {"SOLVER.RECIPE_GPUS": 0})  # so that the saved config is not scaled again
     if job.epochs is None:
         update(cfg, schedule.shortened(cfg, pinned), f"Fitted to {cfg.SOLVER.MAX_ITER} steps")

@@ -22,7 +22,7 @@ logging.getLogger("iopath.common.file_io").addFilter(
 class _ConsoleFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         lead = "Warning: " if record.levelno == logging.WARNING else ""
-        return lead + record.getMessage().strip()
+        return lead + record.getMessage().rstrip()
 
 
 def _for_console(record: logging.LogRecord) -> bool:

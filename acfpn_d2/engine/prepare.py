@@ -82,8 +82,8 @@ def prepare_training(
     _check_test_sets(cfg)
 
     if epochs is not None:
-        keep_empty = not cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
-        images = len(get_detection_dataset_dicts(cfg.DATASETS.TRAIN, filter_empty=not keep_empty))
+        filtered = cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
+        images = len(get_detection_dataset_dicts(cfg.DATASETS.TRAIN, filter_empty=filtered))
         fitted = schedule.for_epochs(cfg, epochs, images, pinned)
         update(cfg, fitted, f"For {epochs:g} epochs of {images:,} images")
     _check_schedule(cfg)

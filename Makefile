@@ -1,0 +1,29 @@
+# Each target first builds the environment in .conda/ if it is missing or out of date.
+ENV := $(CURDIR)/.conda
+STAMP := .conda/.built
+PYTHON := "$(ENV)/bin/python"
+# Packages in the user's site folder must not shadow the environment's.
+export PYTHONNOUSERSITE := 1
+
+.PHONY: env demo test lint bench
+
+env: $(STAMP)
+
+$(STAMP): environment.yml pyproject.toml
+	sh scripts/create_env.sh "$(ENV)"
+	$(PYTHON) -m pip install --quiet --no-deps --no-build-isolation --root-user-action ignore -e .
+	touch $@
+
+demo: env
+	$(PYTHON) -m acfpn_d2 demo
+
+test: env
+	$(PYTHON) -m pytest
+
+lint: env
+	"$(ENV)/bin/ruff" check .
+	"$(ENV)/bin/ruff" format --check .
+	$(PYTHON) -m mypy
+
+bench: env
+	$(PYTHON) -m benchmarks.context_block

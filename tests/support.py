@@ -1,0 +1,165 @@
+"""What several test files share: a small dataset, a small model and a perfect detector."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pycocotools.mask as mask_util
+import pytest
+import torch
+from detectron2.structures import Boxes, Instances
+from PIL import Image, ImageDraw
+
+from acfpn_d2 import Trainer, register_coco
+from acfpn_d2.cli import train_main
+from acfpn_d2.config import default_config
+
+ROOT = Path(__file__).parent.parent
+TINY = ROOT / "tests" / "tiny.yaml"
+WIDTH, HEIGHT = 96, 64
+CLASSES = ["wedge", "block", "kite"]
+_OUTLINES = [[0, 0, 1, 1, 0, 1], [0, 0, 1, 0, 1, 1, 0, 1], [0.5, 0, 1, 0.5, 0.5, 1, 0, 0.5]]
+
+
+class CocoFile:
+    """A clean set of grey images with two objects each. Tests change it, then ``save`` it."""
+
+    def __init__(self, folder, count=6):
+        self.folder = Path(folder)
+        (self.folder / "images").mkdir(parents=True)
+        self.categories = [{"id": i, "name": name} for i, name in enumerate(CLASSES, 1)]
+        self.images, self.annotations = [], []
+        rng = np.random.default_rng(0)
+        for number in range(1, count + 1):
+            picture = Image.fromarray(rng.integers(0, 90, (HEIGHT, WIDTH), dtype=np.uint8))
+            for left in (4, 52):
+                box = [
+                    left + int(rng.integers(8)),
+                    *rng.integers([4, 16, 16], [28, 32, 32]).tolist(),
+                ]
+                polygon = self.add_object(number, len(self.annotations) % 3, box)
+                ImageDraw.Draw(picture).polygon(polygon, fill=220)
+            picture.convert("RGB").save(self.image(number))
+            self.images.append(
+                {"id": number, "file_name": f"img{number}.png", "width": WIDTH, "height": HEIGHT}
+            )
+
+    def add_object(self, image_id, kind, box):
+        polygon = (np.reshape(_OUTLINES[kind], (-1, 2)) * box[2:] + box[:2]).ravel().tolist()
+        self.annotations.append(
+            {
+                "id": len(self.annotations) + 1,
+                "image_id": image_id,
+                "category_id": kind + 1,
+                "bbox": box,
+                "segmentation": [polygon],
+                "area": int(rasterised([polygon]).sum()),
+                "iscrowd": 0,
+            }
+        )
+        return polygon
+
+    def image(self, number):
+        return self.folder / "images" / f"img{number}.png"
+
+    def content(self):
+        return {
+            "images": self.images,
+            "categories": self.categories,
+            "annotations": self.annotations,
+        }
+
+    def save(self, name="labels.json", encoding="utf-8"):
+        path = self.folder / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(self.content()), encoding=encoding)
+        return path
+
+
+def rasterised(polygons):
+    return mask_util.decode(mask_util.merge(mask_util.frPyObjects(polygons, HEIGHT, WIDTH)))
+
+
+def tiny_config(*pairs, file=TINY):
+    cfg = default_config()
+    cfg.merge_from_file(str(file))
+    cfg.merge_from_list(list(pairs))
+    return cfg
+
+
+def config_for(coco_file, output_dir, *pairs, val=None):
+    register_coco("tests_train", coco_file)
+    register_coco("tests_val", val or coco_file)
+    data = ["DATASETS.TRAIN", ("tests_train",), "DATASETS.TEST", ("tests_val",)]
+    count = ["MODEL.ROI_HEADS.NUM_CLASSES", len(CLASSES)]
+    return tiny_config(*data, *count, "OUTPUT_DIR", str(output_dir), *pairs)
+
+
+def tiny_args(output_dir, data, *more, flags=()):
+    head = ["--config-file", TINY, "--train-data", data, "--val-data", data, *flags]
+    return [str(word) for word in (*head, "OUTPUT_DIR", output_dir, *more)]
+
+
+def start(args, **options):
+    command = [sys.executable, ROOT / "train_net.py", *args]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, start_new_session=True, **pipes, **options)
+
+
+def refusal(capsys, args, main=train_main):
+    """The message with which a command stops."""
+    with pytest.raises(SystemExit) as stop:
+        main([str(word) for word in args])
+    message = capsys.readouterr().err
+    assert stop.value.code == 1
+    assert "Traceback" not in message
+    return message
+
+
+def load(path):
+    return torch.load(path, weights_only=True)
+
+
+def detections(folder):
+    return json.loads((folder / "inference" / "coco_instances_results.json").read_text())
+
+
+def perfect_scores(cfg, annotations, image_ids):
+    """What the evaluator gives a model that finds exactly ``annotations``, a clean CocoFile's."""
+    evaluator = Trainer.build_evaluator(cfg, cfg.DATASETS.TEST[0])
+    evaluator.reset()
+    for number, image_id in enumerate(image_ids, 1):
+        found = [one for one in annotations if one["image_id"] == number]
+        boxes = torch.tensor([one["bbox"] for one in found], dtype=torch.float32).view(-1, 4)
+        masks = np.array([rasterised(one["segmentation"]) for one in found], dtype=bool)
+        instances = Instances(
+            (HEIGHT, WIDTH),
+            pred_boxes=Boxes(torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], dim=1)),
+            pred_classes=torch.tensor([one["category_id"] - 1 for one in found], dtype=torch.long),
+            pred_masks=torch.from_numpy(masks),
+            scores=torch.full((len(found),), 0.9),
+        )
+        evaluator.process([{"image_id": image_id}], [{"instances": instances}])
+    return evaluator.evaluate()
+
+
+def assert_same_values_and_gradients(actual, expected, inputs, **tolerance):
+    tolerance = tolerance or {"rtol": 1e-9, "atol": 1e-9}
+    torch.testing.assert_close(actual, expected, **tolerance)
+    probe = torch.randn_like(expected)
+    gradients = [torch.autograd.grad(out, inputs, probe) for out in (actual, expected)]
+    torch.testing.assert_close(*gradients, **tolerance)
+
+
+def randomise(module):
+    """Non-zero offsets and biases, and gates away from one half."""
+    for name, parameter in module.named_parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.3 * torch.randn_like(parameter)
+        elif any(part in name for part in ("offset", "query", "key")):
+            parameter.data.normal_(
+                std=(3 if "offset" in name else 0.5) * parameter[0].numel() ** -0.5
+            )
+    return module
