@@ -175,6 +175,14 @@ REFUSED = {
     ),
     "y first": (both(no_masks, boxes(lambda x, y, w, h: [y, x, h, w])), r"bbox .*\[y, x"),
     "fractions": (boxes(lambda *box: [side / WIDTH for side in box]), "bbox .*fractions"),
+    "percentages": (
+        both(
+            no_masks,
+            without("images", "width", "height"),
+            lambda coco: [Image.new("L", (640, 480)).save(coco.image(n)) for n in range(1, 7)],
+        ),
+        "bbox .*percentages",
+    ),
     "negative box": (first("annotations", bbox=[30, 30, -10, -10]), "annotation 1 .*bbox"),
     "NaN box": (first("annotations", bbox=[3, 3, float("nan"), 9]), "annotation 1 .*bbox"),
     "short box": (first("annotations", bbox=[3, 3, 9]), "annotation 1 .*bbox"),

@@ -42,6 +42,9 @@ def misread_convention(
         if agreement > 0.5:
             return None
 
+    if len(boxes) >= 3 * _MIN_EVIDENCE and 50 < (first + second).max() <= 101 < sizes.min() / 2:
+        return "percentages of the image's size"
+
     outside = np.count_nonzero(~_inside(boxes, sizes))
     many_outside = outside >= max(_MIN_EVIDENCE, len(boxes) / 20)
     for name, reading in readings.items():

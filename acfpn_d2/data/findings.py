@@ -1,8 +1,13 @@
-"""What a check found, grouped by kind so that one report can hold all of it."""
+"""How a check reports: its progress, and its findings, grouped into one report."""
 
 from collections import defaultdict
+from functools import partial
+
+from tqdm import tqdm
 
 _SHOWN = 5
+
+progress_bar = partial(tqdm, unit="", delay=1, mininterval=1, leave=False)
 
 
 class Findings:

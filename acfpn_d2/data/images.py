@@ -9,9 +9,9 @@ import numpy as np
 from detectron2.data.detection_utils import convert_PIL_to_numpy
 from detectron2.utils.file_io import PathManager
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
-from tqdm import tqdm
 
 from ..errors import InputError
+from .findings import progress_bar
 
 _UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
@@ -47,7 +47,7 @@ def inspect_images(paths: Sequence[str], decode: bool) -> list[ImageHeader | str
         return [_inspect(path, decode) for path in paths[start : start + _FILES_PER_TASK]]
 
     results: list[ImageHeader | str] = []
-    progress = tqdm(total=len(paths), desc="Checking images", unit="", delay=1, leave=False)
+    progress = progress_bar(total=len(paths), desc="Checking images")
     with progress, ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         for some in pool.map(inspect_some, range(0, len(paths), _FILES_PER_TASK)):
             results += some

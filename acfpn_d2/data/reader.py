@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from ..errors import InputError
 from .conventions import box_iou, misread_convention
 from .dataset import Annotation, Dataset, Photo
 from .fields import all_plain_ints, as_flag, as_number, id_key
-from .findings import Findings
+from .findings import Findings, progress_bar
 from .images import inspect_images
 from .locate import find_image_root, image_path
 from .masks import Box, UnusableMask, read_mask
@@ -220,7 +219,7 @@ class _Reader:
     def read_annotations(self, annotations: list[_Record]) -> None:
         accepted: list[tuple[_Record, Photo]] = []
         evidence = np.empty((len(annotations), 11))  # box, its mask's box, image size, area
-        for record in tqdm(annotations, desc="Checking objects", unit="", delay=1, leave=False):
+        for record in progress_bar(annotations, desc="Checking objects"):
             image_key, class_key = id_key(record.get("image_id")), id_key(record.get("category_id"))
             photo = self.photos.get(image_key)
             if image_key not in self.photos:
@@ -304,14 +303,16 @@ class _Reader:
 
         # A tiny object's box and mask may differ by rounding alone.
         apart = (box_iou(boxes, mask_boxes) < 0.25) & (abs(boxes - mask_boxes).max(1) > 3)
-        systematic = apart.sum() > np.count_nonzero(~np.isnan(mask_boxes[:, 0])) / 2
-        findings = self.dataset.maskless if systematic else self.dataset.warnings
+        misfits = Findings()
         for record, photo in (accepted[i] for i in np.flatnonzero(apart & sized & ~outside)):
             photo.doubtful = True
-            findings.add(
+            misfits.add(
                 f"{_name(record, photo)} has a segmentation that doesn't fit its bbox",
                 "Both must be in the image's pixels. See them with `acfpn check-data --draw`.",
             )
+        self.dataset.warnings.extend(misfits)
+        if len(misfits) > np.count_nonzero(~np.isnan(mask_boxes[:, 0])) / 2:  # a broken export
+            self.dataset.maskless.extend(misfits)
 
 
 def _name(annotation: _Record, photo: Photo | None) -> str:

@@ -62,8 +62,8 @@ def crowded_images(dataset: Dataset, limit: int) -> Findings:
     findings = Findings()
     if over := sum(count > limit for count in counts):
         findings.add(
-            f"{over:,} of its images have more objects (up to {max(counts)}) than "
-            f"TEST.DETECTIONS_PER_IMAGE, {limit}",
+            f"TEST.DETECTIONS_PER_IMAGE is {limit}, but in {over:,} of its images there are more "
+            f"objects (up to {max(counts)})",
             f"The rest count as missed. Set TEST.DETECTIONS_PER_IMAGE {2 * max(counts)}.",
         )
     return findings

@@ -154,7 +154,8 @@ class Trainer(DefaultTrainer):
         folder = self.checkpointer.folder
         if self._resumed_from is None or self._resumed_from != str(folder.latest()):
             folder.require_unused()
-        folder.write_text("config.yaml", self.cfg.dump())
+        if self.start_iter < self.max_iter:
+            folder.write_text("config.yaml", self.cfg.dump())
 
     def _divergence_advice(self) -> str:
         latest = self.checkpointer.folder.latest()
