@@ -256,6 +256,7 @@ def test_imagenet_weights_leave_the_context_on():
         ("MODEL.RESNETS.STRIDE_IN_1X1", True),
         ("MODEL.FPN.FUSE_TYPE", "avg"),
         ("INPUT.FORMAT", "RGB"),
+        ("MODEL.RESNETS.DEPTH", 101),
     ],
 )
 def test_the_stock_checkpointer_refuses_weights_of_other_settings(tmp_path, key, value):

@@ -7,10 +7,12 @@ import shutil
 import pytest
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
+from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 from detectron2.engine import DefaultPredictor
 from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.modeling import build_model
 
+from acfpn_d2 import InputError
 from acfpn_d2.cli import main, train_main
 from acfpn_d2.data import read_image
 
@@ -58,6 +60,25 @@ def test_the_stock_predictor_gives_the_evaluations_detections(finished_run):
         assert row["category_id"] + 1 == expected["category_id"]
 
 
+def test_the_stock_predictor_refuses_another_class_count(finished_run):
+    folder, data = finished_run
+    predictor = DefaultPredictor(tiny_config("MODEL.WEIGHTS", str(folder / "model_final.pth")))
+    with pytest.raises(InputError, match="NUM_CLASSES"):
+        predictor(read_image(str(data.parent / "images/img1.png")))
+
+
+def test_fine_tuning_to_other_classes_starts_their_layers_fresh(
+    finished_run, coco, tmp_path, capsys
+):
+    coco.categories.append({"id": 4, "name": "ring"})
+    train_main(
+        tiny_args(tmp_path, coco.save(), "MODEL.WEIGHTS", finished_run[0] / "model_final.pth")
+    )
+    assert "fresh: roi_heads.box_predictor, roi_heads.mask_head\n" in capsys.readouterr().out
+    assert load(tmp_path / "model_final.pth")["class_names"] == [*CLASSES, "ring"]
+    assert detections(tmp_path)
+
+
 def test_a_checkpoint_of_the_stock_trainer_is_evaluated(finished_run, tmp_path, capsys):
     folder, data = finished_run
     model = build_model(tiny_config(file=folder / "config.yaml"))
@@ -72,7 +93,7 @@ def test_a_checkpoint_of_the_stock_trainer_is_evaluated(finished_run, tmp_path, 
     ("pairs", "message"),
     [
         (("MODEL.ROI_HEADS.NUM_CLASSES", 2), "NUM_CLASSES 3"),
-        (("MODEL.RESNETS.DEPTH", 101), "missing: backbone.bottom_up.res4.6"),
+        (("MODEL.RESNETS.DEPTH", 101), "DEPTH 50"),
         (("MODEL.RESNETS.RES5_DILATION", 1), "RES5_DILATION 2"),
         (("MODEL.WEIGHTS", ""), "no weights"),
         (("MODEL.WEIGHTS", "detectron2://ImageNetPretrained/MSRA/R-50.pkl"), "no trained detector"),
@@ -109,8 +130,6 @@ def test_test_time_augmentation(finished_run, tmp_path):
 
 
 def test_coco_is_found_under_detectron2_datasets_and_the_console_is_short(coco, tmp_path):
-    from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
-
     coco.categories = [{"id": c["id"], "name": c["name"]} for c in COCO_CATEGORIES if c["isthing"]]
     for split in ("train2017", "val2017"):
         coco.save(f"annotations/instances_{split}.json")

@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import re
+import socket
 
 import huggingface_hub
 import numpy as np
@@ -108,9 +109,15 @@ def test_hub_weights_follow_their_model_card(hub, resnet):
         read_weights("hf://timm/resnet18.test")
 
 
-def test_a_failed_download_gives_the_way_out(hub):
+def test_a_failed_download_gives_the_way_out(hub, monkeypatch):
+    monkeypatch.setenv("FVCORE_CACHE", str(hub))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     with pytest.raises(InputError, match=r"(?s)can't be downloaded: 404.*MODEL.WEIGHTS"):
         read_weights("hf://timm/absent")
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        with pytest.raises(InputError, match=r"(?s)can't be downloaded.*hf://timm/resnet50"):
+            read_weights(f"http://127.0.0.1:{unanswered.getsockname()[1]}/R-50.pkl")
 
 
 @pytest.mark.parametrize("protocol", [2, 5])
@@ -182,7 +189,10 @@ def test_a_newer_format_is_refused(tmp_path):
 
 
 def weights_of(*pairs):
-    return Weights("trained.pth", dict(build_model(tiny_config(*pairs)).state_dict()))
+    """Without the stored settings, which would refuse another depth before any tensor is seen."""
+    state = dict(build_model(tiny_config(*pairs)).state_dict())
+    del state["backbone.settings"]
+    return Weights("trained.pth", state)
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,6 @@ def read_config(
     """
     cfg = default_config()
     layers = _merge_file(cfg, Path(config_file)) if config_file else []
-    if flags := [word for word in pairs[::2] if word.startswith("--")]:
-        raise InputError(f"{flags[0]} comes after a KEY VALUE pair. Put the flags first.")
     if len(pairs) % 2:
         raise InputError(
             f"Settings come as KEY VALUE pairs, but one is cut short in {list(pairs)}."

@@ -33,7 +33,12 @@ def open_datasets(cfg: CfgNode, *, train: bool = True, decode: bool | None = Non
     image_roots: dict[str, str] = {}
     for name, image_root in wanted:
         earlier = image_roots.get(name)
-        if earlier and image_root and earlier != image_root and is_file_name(name):
+        if image_root and not is_file_name(name):
+            raise InputError(
+                f"The image folder {image_root} needs its JSON file, but the dataset is {name}. "
+                "Give --train-data or --val-data too."
+            )
+        if earlier and image_root and earlier != image_root:
             raise InputError(f"{name} has two image folders. Use a copy of it for one of them.")
         image_roots[name] = earlier or image_root
 

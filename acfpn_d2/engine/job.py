@@ -80,12 +80,14 @@ def run_job(job: Job) -> dict[str, Any]:
 
 def _read_config(job: Job) -> tuple[CfgNode, list[dict[str, Any]]]:
     cfg, layers = read_config(job.config_file, job.pairs, job.data)
-    stored = Path(cfg.OUTPUT_DIR, "config.yaml")
+    stored = Path(cfg.OUTPUT_DIR, "config.yaml").expanduser()
     if not job.config_file and job.resume and stored.is_file():
         cfg, layers = read_config(str(stored), job.pairs, job.data)
         cfg.OUTPUT_DIR = str(stored.parent)
     elif not job.config_file and not job.eval_only:
         raise InputError("Give --config-file, such as configs/mask_rcnn_acfpn_R50.yaml.")
+    # Absolute: yacs could not read back a folder named 2024 from the saved config.
+    cfg.OUTPUT_DIR = str(Path(cfg.OUTPUT_DIR).expanduser().absolute())
     if "DATASETS.TRAIN" in job.data and "DATASETS.TEST" not in layers[-1]:
         # COCO's validation set has no bearing on a model of the user's own classes.
         cfg.DATASETS.TEST = tuple(name for name in cfg.DATASETS.TEST if is_file_name(name))

@@ -102,7 +102,8 @@ class ACFPN(Backbone):
         for level, name, stride in reversed(list(stages)):
             lateral = getattr(self, f"fpn_lateral{level}")(features[name])
             if merged is None:
-                merged = lateral + self._context(features[name])
+                # CUDA's autocast runs GroupNorm in fp32, which would widen every level below.
+                merged = lateral + self._context(features[name]).to(lateral.dtype)
             else:
                 merged = self._merge(lateral, merged)
             output_conv = getattr(self, f"fpn_output{level}")
