@@ -47,4 +47,4 @@ def _draw(dataset: Dataset, folder: Path, count: int) -> None:
     for number, photo in enumerate(photos, 1):
         path = folder / f"{number:02}_{Path(photo.path).stem}.jpg"
         draw_labels(photo.record(), dataset.class_names, path)
-    print(f"{len(photos)} pictures are in {folder}")
+    print(f"The pictures are in {folder}")

@@ -33,10 +33,8 @@ def find_image_root(json_file: Path, file_names: Sequence[str]) -> Path:
     split = re.sub(r"^(instances|image_info)_", "", json_file.stem)
     # COCO's test-dev2017 is a subset of the folder test2017.
     splits = dict.fromkeys([json_file.stem, split, split.replace("test-dev", "test")])
-    places = [here, here / "images"]
-    places += [base / name for base in (above, above / "images", here) for name in splits]
-    places += [here / "images" / split, above / "images", above]
-    places = list(dict.fromkeys(places))
+    inner = ["", "images", *splits, *(f"images/{name}" for name in splits)]
+    places = list(dict.fromkeys(base / name for base in (here, above) for name in inner))
 
     sample = file_names[:: max(len(file_names) // _SAMPLE, 1)]
     paths = {place: [image_path(place, name) for name in sample] for place in places}
