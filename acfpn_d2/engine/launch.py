@@ -1,8 +1,6 @@
 """Starting one process for each GPU, or several on the CPU."""
 
 import multiprocessing
-import os
-import signal
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -52,7 +50,14 @@ class Cluster:
 
 def launch(cluster: Cluster, device: str, function: Callable[..., Any], *args: Any) -> None:
     """Run ``function(*args)`` in each of this machine's processes, as one process group."""
-    with handling_stop_signals(_pass_on):
+    received: list[int] = []
+
+    def pass_on(number: int, _: FrameType | None) -> None:
+        received.append(number)
+        for child in multiprocessing.active_children():
+            child.terminate()  # SIGTERM, on which a training process saves
+
+    with handling_stop_signals(pass_on):
         try:
             if device == "cpu":
                 url = _loopback_url() if cluster.url == "auto" else cluster.url
@@ -61,15 +66,12 @@ def launch(cluster: Cluster, device: str, function: Callable[..., Any], *args: A
                 layout = (cluster.processes, cluster.machines, cluster.machine_rank, cluster.url)
                 launch_on_gpus(function, *layout, args=args)
         except ProcessExitedException as stopped:
-            if stopped.exit_code < 0:
+            if stopped.exit_code > 0:  # the process has said why
+                raise SystemExit(stopped.exit_code) from None
+            if not received:
                 raise
-            raise SystemExit(stopped.exit_code) from None  # the process has said why
-
-
-def _pass_on(_: int, __: FrameType | None) -> None:
-    for child in multiprocessing.active_children():
-        if child.pid is not None:
-            os.kill(child.pid, signal.SIGTERM)
+    if received:
+        raise SystemExit(128 + received[0])
 
 
 def _loopback_url() -> str:

@@ -93,6 +93,8 @@ class Trainer(DefaultTrainer):
             self._resume(str(latest))
             return
         folder.require_unused()
+        if resume:
+            logger.info(f"{folder.path} has no checkpoint yet, so the run starts at step 1")
         if self.cfg.MODEL.WEIGHTS:
             self.checkpointer.load(self.cfg.MODEL.WEIGHTS, checkpointables=[])
         else:
