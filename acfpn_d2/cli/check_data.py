@@ -6,6 +6,7 @@ from pathlib import Path
 from ..data import Dataset, read_coco
 from ..data.summary import class_table, crowded_images, headline, untrainable_classes
 from ..errors import InputError
+from ..paths import is_free
 
 _DEFAULT_DETECTIONS = 100
 
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.draw and args.draw.exists() and (args.draw.is_file() or any(args.draw.iterdir())):
+    if args.draw and not is_free(args.draw):
         raise InputError(f"--draw {args.draw} is in use. Give a new or empty folder.")
     dataset = read_coco(args.json_file, args.images, masks=args.masks, decode=not args.quick)
     print(f"{headline(dataset)}\n\n{class_table(dataset)}\n")

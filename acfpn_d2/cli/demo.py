@@ -11,6 +11,7 @@ from ..data import read_image
 from ..data.shapes import write_shapes
 from ..engine.job import Job, run_job
 from ..engine.run_folder import FINAL, RunFolder
+from ..paths import is_free
 
 _TRAIN_IMAGES, _VAL_IMAGES, _PICTURES = 600, 50, 6
 _SHOWN_SCORE = 0.5
@@ -43,9 +44,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _unused(folder: Path) -> Path:
     names = (folder.with_name(f"{folder.name}-{n}") if n > 1 else folder for n in count(1))
-    return next(
-        one for one in names if not one.exists() or (one.is_dir() and not any(one.iterdir()))
-    )
+    return next(filter(is_free, names))
 
 
 def _draw(folder: Path, images: list[Path]) -> None:

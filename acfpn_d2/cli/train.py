@@ -2,11 +2,11 @@
 
 import argparse
 import math
-import os
 from typing import Any
 
 from ..engine.job import Job, run_job
 from ..engine.launch import Cluster
+from ..paths import absolute
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,17 +33,13 @@ def run(args: argparse.Namespace) -> None:
         ("TEST", args.val_data, args.val_images),
     ):
         if json_file:
-            data[f"DATASETS.{split}"] = (_absolute(json_file),)
+            data[f"DATASETS.{split}"] = (str(absolute(json_file)),)
         if json_file or images:
-            data[f"DATASETS.{split}_IMAGES"] = _absolute(images) if images else ""
+            data[f"DATASETS.{split}_IMAGES"] = str(absolute(images)) if images else ""
     cluster = Cluster(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
     run_job(
         Job(args.config_file, args.opts, data, args.eval_only, args.resume, args.epochs, cluster)
     )
-
-
-def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
 
 
 def _positive(text: str) -> float:

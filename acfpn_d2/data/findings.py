@@ -2,8 +2,11 @@
 
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 
 from tqdm import tqdm
+
+from ..errors import InputError
 
 _SHOWN = 5
 
@@ -35,3 +38,6 @@ class Findings:
                 lines.append(f"{source}: and {len(findings) - shown:,} more of this kind.")
             lines.append(f"  {advice}")
         return "\n".join(lines)
+
+    def refusal(self, json_file: Path) -> InputError:
+        return InputError(f"{json_file} can't be used:\n{self.render(json_file.name)}")

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
+from ..paths import absolute
 from .conventions import box_iou, misread_convention
 from .dataset import Annotation, Dataset, Photo
 from .fields import all_plain_ints, as_flag, as_number, id_key
@@ -49,12 +50,12 @@ def read_coco(
     Raises:
         InputError: with every problem found.
     """
-    path = Path(os.path.abspath(os.path.expanduser(json_file)))
+    path = absolute(json_file)
     with _without_cycle_collection():
         images, categories, annotations = _read_lists(path)
         names = [name for image in images if isinstance(name := image.get("file_name"), str)]
         if image_root:
-            root = Path(os.path.abspath(os.path.expanduser(image_root)))
+            root = absolute(image_root)
             if not root.is_dir():
                 raise InputError(f"{path}: its image folder, {root}, does not exist.")
         else:
@@ -67,7 +68,7 @@ def read_coco(
     if reader.dataset.too_many_left_out(masks):
         reader.problems.extend(reader.dataset.left_out(masks))
     if reader.problems:
-        raise InputError(f"{path} can't be used:\n{reader.problems.render(path.name)}")
+        raise reader.problems.refusal(path)
     return reader.dataset
 
 

@@ -139,8 +139,7 @@ def _require_usable(cfg: CfgNode, dataset: Dataset) -> None:
             f"{dataset.json_file}. Register it with detectron2's register_coco_instances."
         )
     if dataset.too_many_left_out(cfg.MODEL.MASK_ON):
-        report = dataset.left_out(cfg.MODEL.MASK_ON).render(dataset.json_file.name)
-        raise InputError(f"{dataset.json_file} can't be used:\n{report}")
+        raise dataset.left_out(cfg.MODEL.MASK_ON).refusal(dataset.json_file)
 
 
 def _listed(names: Sequence[str]) -> str:
