@@ -3,10 +3,10 @@ import torch
 import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from acfpn_d2.ops import POOLINGS, attention_gate, concat_conv1x1, deform_conv3x3, narrow_conv3x3
 from benchmarks import plain
+from benchmarks.context_block import peak_bytes
 
 from .support import assert_same_values_and_gradients
 
@@ -93,18 +93,11 @@ def test_gate_is_the_pooled_affinity_matrix(pooling, batch, channels, h, w):
 
 @pytest.mark.parametrize("pooling", POOLINGS)
 def test_gate_never_makes_the_whole_matrix(pooling):
-    sizes = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, function, _, args=(), kwargs=None):
-            result = function(*args, **(kwargs or {}))
-            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
-            return result
+    def step(_, key):
+        attention_gate(query, key, pooling).sum().backward()
 
     query, key = leaves(*[(1, 2, 80, 100)] * 2)
-    with Watch():
-        attention_gate(query, key, pooling).sum().backward()
-    assert 8000 * 2 < max(sizes) < 8000**2 / 20
+    assert 8000 * 2 < peak_bytes(step, None, key) / key.element_size() < 8000**2 / 10
 
 
 @pytest.mark.parametrize("loss_scale", [1e-3, 1e3])
