@@ -5,7 +5,7 @@ PYTHON := "$(ENV)/bin/python"
 # Packages in the user's site folder must not shadow the environment's.
 export PYTHONNOUSERSITE := 1
 
-.PHONY: env demo test lint bench
+.PHONY: env demo test lint bench models
 
 env: $(STAMP)
 
@@ -27,3 +27,6 @@ lint: env
 
 bench: env
 	$(PYTHON) -m benchmarks.context_block
+
+models: env
+	$(PYTHON) -m scripts.model_table

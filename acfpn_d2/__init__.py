@@ -16,6 +16,8 @@ from .engine import Trainer
 from .errors import InputError
 from .modeling import (
     ACFPN,
+    ACFPNRCNN,
+    ACFPNRetinaNet,
     AttentionGuidedModule,
     ContextExtractionModule,
     build_resnet_acfpn_backbone,
@@ -25,6 +27,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ACFPN",
+    "ACFPNRCNN",
+    "ACFPNRetinaNet",
     "AttentionGuidedModule",
     "ContextExtractionModule",
     "InputError",

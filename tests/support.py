@@ -1,6 +1,7 @@
 """What several test files share: a small dataset, a small model and a perfect detector."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,10 +15,14 @@ from PIL import Image, ImageDraw
 
 from acfpn_d2 import Trainer, register_coco
 from acfpn_d2.cli import train_main
-from acfpn_d2.config import default_config
+from acfpn_d2.config import assign, default_config, flatten
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny.yaml"
+_NARROWING = re.compile(
+    r"_CHANNELS|_DIM$|\.NORM|WIDTH_PER_GROUP|_TOPK_|PER_IMAGE|FREEZE_AT|PIXEL_STD|DEVICE|WEIGHTS$"
+    r"|SCORE_THRESH_TEST|MIN_SIZE_T(RAIN|EST)$|SAMPLING|NUM_WORKERS|^SOLVER"
+)
 WIDTH, HEIGHT = 96, 64
 CLASSES = ["wedge", "block", "kite"]
 _OUTLINES = [[0, 0, 1, 1, 0, 1], [0, 0, 1, 0, 1, 1, 0, 1], [0.5, 0, 1, 0.5, 0.5, 1, 0, 0.5]]
@@ -86,6 +91,16 @@ def tiny_config(*pairs, file=TINY):
     cfg = default_config()
     cfg.merge_from_file(str(file))
     cfg.merge_from_list(list(pairs))
+    return cfg
+
+
+def narrowed(file):
+    """A config of any detector, with the widths and the sizes of the tests' small model."""
+    cfg = tiny_config(file=ROOT / "configs" / file)
+    assign(cfg, {key: v for key, v in flatten(tiny_config()).items() if _NARROWING.search(key)})
+    cfg.MODEL.RESNETS.NUM_GROUPS = min(cfg.MODEL.RESNETS.NUM_GROUPS, 2)
+    cfg.MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS = (16,)
+    cfg.MODEL.RETINANET.SCORE_THRESH_TEST = 0.0
     return cfg
 
 

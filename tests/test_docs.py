@@ -25,6 +25,7 @@ def test_the_python_examples_run(coco, monkeypatch):
     assert list(names["results"]) == ["bbox", "segm"]
     assert names["instances"].has("pred_masks")
     assert names["context"].shape == (1, 256, 25, 42)
+    assert list(names["levels"]) == list(names["backbone"].output_shape())
 
 
 def test_every_model_setting_is_documented():

@@ -103,7 +103,8 @@ def results_table(results: dict[str, dict[str, float]]) -> str:
 
 
 def main_score(cfg: CfgNode, results: dict[str, Any]) -> float:
-    """Mask AP, or box AP without masks, on the first test set. NaN if there is none."""
+    """Keypoint AP, else mask AP, else box AP, on the first test set. NaN if there is none."""
     if len(cfg.DATASETS.TEST) > 1:
         results = results[cfg.DATASETS.TEST[0]]
-    return results.get("segm" if cfg.MODEL.MASK_ON else "bbox", {}).get("AP", float("nan"))
+    task = "keypoints" if cfg.MODEL.KEYPOINT_ON else "segm" if cfg.MODEL.MASK_ON else "bbox"
+    return results.get(task, {}).get("AP", float("nan"))

@@ -10,12 +10,15 @@ from detectron2.checkpoint import DetectionCheckpointer
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..modeling.detnet import NEW_STAGES
 from .weights import Weights
 
 logger = logging.getLogger(__name__)
 
 _BOTTOM_UP = "backbone.bottom_up."
 _BOOKKEEPING = re.compile(r"(num_batches_tracked|pixel_(mean|std)|\.settings|\.context_gain)$")
+# No ImageNet ResNet has a deformable block's offsets, or DetNet's own stages.
+_NEW = re.compile("|".join(["_offset", *NEW_STAGES]))
 _RESNET_BLOCK = re.compile(r"(?:^|\.)(res\d)\.\d+\..*(weight|running_var)$")
 
 
@@ -51,8 +54,7 @@ def load_for_training(model: nn.Module, weights: Weights) -> None:
     stages = {match[1] for key in fit.loaded if (match := _RESNET_BLOCK.search(key))}
     resnet = _Fit(
         fit.loaded,
-        # A deformable block's offsets are never pretrained.
-        [key for key in fit.missing if key.startswith(_BOTTOM_UP) and "_offset." not in key],
+        [key for key in fit.missing if key.startswith(_BOTTOM_UP) and not _NEW.search(key)],
         [key for key in fit.unused if (match := _RESNET_BLOCK.search(key)) and match[1] in stages],
         [key for key in fit.misshapen if key.startswith(_BOTTOM_UP)],
     )
@@ -118,5 +120,10 @@ def _some(names: list[str]) -> str:
 
 def _parts(keys: Iterable[str]) -> list[str]:
     """The modules that hold ``keys``, two levels deep."""
-    parts = (".".join(key.split(".")[:-1][:2]) or key for key in keys)
-    return list(dict.fromkeys(re.sub(r"\.fpn_\w+", ".fpn_*", part) for part in parts))
+    return list(dict.fromkeys(map(_part, keys)))
+
+
+def _part(key: str) -> str:
+    if key.startswith(_BOTTOM_UP) and (new := _NEW.search(key)):
+        return _BOTTOM_UP + new[0].replace("_", "*_")
+    return re.sub(r"\.fpn_\w+", ".fpn_*", ".".join(key.split(".")[:-1][:2]) or key)

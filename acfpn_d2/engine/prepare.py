@@ -12,19 +12,19 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import get_detection_dataset_dicts
-from detectron2.modeling import META_ARCH_REGISTRY, GeneralizedRCNN
+from detectron2.modeling import GeneralizedRCNN, RetinaNet
 from detectron2.solver import build_lr_scheduler
 
 from ..config import assign, describe, flatten
 from ..errors import InputError
 from ..modeling.build import RESNET_CONVENTIONS, trained_settings
+from ..modeling.detectors import head_key, is_a
 from . import datasets, schedule
 from .run_folder import RunFolder
 from .weights import Weights, read_weights
 
 logger = logging.getLogger(__name__)
 
-_CLASS_COUNT = "MODEL.ROI_HEADS.NUM_CLASSES"
 _MODEL_SETTING = re.compile(
     r"MODEL\.(?!WEIGHTS|DEVICE)|INPUT\.(FORMAT|M.._SIZE_TEST)|TEST\.DETECTIONS_PER_IMAGE"
 )
@@ -54,7 +54,7 @@ def prepare_training(
 ) -> None:
     """Complete ``cfg`` in place, for a new run or for the one in ``OUTPUT_DIR``."""
     choose_device(cfg, pinned)
-    _check_test_time_augmentation(cfg)
+    _check_tasks(cfg)
     if cfg.SOLVER.AMP.ENABLED and not cfg.MODEL.DEVICE.startswith("cuda"):
         raise InputError("SOLVER.AMP.ENABLED needs a GPU. Set it to False.")
     if cfg.SOLVER.IMS_PER_BATCH % world_size:
@@ -77,13 +77,14 @@ def prepare_training(
         # Trained rows of the heads keep their classes, however the data numbers them.
         orders = (known.get("MODEL.CLASS_NAMES", []), cfg.MODEL.CLASS_NAMES, names)
         order = next(list(one) for one in orders if sorted(one) == sorted(names))
-        classes = {_CLASS_COUNT: len(order), "MODEL.CLASS_NAMES": order}
+        classes = {head_key(cfg, "NUM_CLASSES"): len(order), "MODEL.CLASS_NAMES": order}
         update(cfg, classes, "The data needs", pinned)
     _check_test_sets(cfg)
 
     if epochs is not None:
         filtered = cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
-        images = len(get_detection_dataset_dicts(cfg.DATASETS.TRAIN, filter_empty=filtered))
+        keypoints = cfg.MODEL.KEYPOINT_ON * cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE
+        images = len(get_detection_dataset_dicts(cfg.DATASETS.TRAIN, filtered, keypoints))
         fitted = schedule.for_epochs(cfg, epochs, images, pinned)
         update(cfg, fitted, f"For {epochs:g} epochs of {images:,} images")
     _check_schedule(cfg)
@@ -96,7 +97,7 @@ def prepare_evaluation(cfg: CfgNode, pinned: Collection[str] = ()) -> None:
         raise InputError("There are no weights to evaluate. Give MODEL.WEIGHTS a checkpoint.")
     weights = read_weights(cfg.MODEL.WEIGHTS)
     _adopt_model_settings(cfg, weights, pinned)
-    _check_test_time_augmentation(cfg)
+    _check_tasks(cfg)
     if not cfg.DATASETS.TEST:
         raise InputError("DATASETS.TEST is empty. Give a COCO JSON file with --val-data.")
     unnamed = not cfg.MODEL.CLASS_NAMES
@@ -113,7 +114,7 @@ def _adopt_model_settings(cfg: CfgNode, weights: Weights, pinned: Collection[str
     stored = {key: value for key, value in weights.settings.items() if _MODEL_SETTING.match(key)}
     if lacking := [key for key, value in stored.items() if key not in current and value is True]:
         raise InputError(f"{weights.source} needs {lacking[0]}, which this detectron2 lacks.")
-    tied = {*trained_settings(stored), _CLASS_COUNT}
+    tied = {*trained_settings(stored), *(key for key in stored if key.endswith(".NUM_CLASSES"))}
     adopted = {
         key: value
         for key, value in stored.items()
@@ -124,40 +125,51 @@ def _adopt_model_settings(cfg: CfgNode, weights: Weights, pinned: Collection[str
 
 def _name_classes(cfg: CfgNode, weights: Weights, pinned: Collection[str]) -> None:
     """For weights that don't name their classes: those of the first dataset that has as many."""
-    scores = [t for key, t in weights.state.items() if re.search(r"box_pred.*cls_score\.bias", key)]
-    if not scores:
-        raise InputError(
-            f"{weights.source} is not a trained R-CNN: its heads' weights are missing. Give "
-            "MODEL.WEIGHTS a checkpoint, such as a run's model_final.pth."
-        )
-    count = len(scores[0]) - 1
+    count, count_key = _class_count(weights), head_key(cfg, "NUM_CLASSES")
     for name in (*cfg.DATASETS.TRAIN[:1], cfg.DATASETS.TEST[0]):
         if len(names := datasets.class_names_of(name)) == count:
             logger.warning(f"{weights.source} names no classes. They are taken to be {name}'s.")
-            update(cfg, {_CLASS_COUNT: count, "MODEL.CLASS_NAMES": names}, "It has", pinned)
+            update(cfg, {count_key: count, "MODEL.CLASS_NAMES": names}, "It has", pinned)
             return
     raise InputError(
         f"{weights.source} has {count} unnamed classes, but {name} has {len(names)}. Give its "
-        f"training set with --train-data, or set MODEL.CLASS_NAMES and {_CLASS_COUNT}."
+        f"training set with --train-data, or set MODEL.CLASS_NAMES and {count_key}."
+    )
+
+
+def _class_count(weights: Weights) -> int:
+    state = weights.state
+    for key, scores in state.items():
+        if re.search(r"box_pred.*cls_score\.bias", key):
+            return len(scores) - 1  # less the background
+        if key == "head.cls_score.bias":  # RetinaNet: for each anchor, the classes and 4 deltas
+            return 4 * len(scores) // len(state["head.bbox_pred.bias"])
+    raise InputError(
+        f"{weights.source} is not a trained detector: its heads' weights are missing. Give "
+        "MODEL.WEIGHTS a checkpoint, such as a run's model_final.pth."
     )
 
 
 def _check_test_sets(cfg: CfgNode) -> None:
-    names, count = datasets.model_class_names(cfg), cfg.MODEL.ROI_HEADS.NUM_CLASSES
+    names, count_key = datasets.model_class_names(cfg), head_key(cfg, "NUM_CLASSES")
+    count = flatten(cfg)[count_key]
     if names and len(names) != count:
-        raise InputError(
-            f"MODEL.CLASS_NAMES has {len(names)} names, but {_CLASS_COUNT} is {count}."
-        )
+        raise InputError(f"MODEL.CLASS_NAMES has {len(names)} names, but {count_key} is {count}.")
     for name in cfg.DATASETS.TEST:
         datasets.check_test_set(cfg, name, names)
     datasets.warn_of_crowded_images(cfg)
 
 
-def _check_test_time_augmentation(cfg: CfgNode) -> None:
-    if not cfg.TEST.AUG.ENABLED:
-        return
-    is_rcnn = issubclass(META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE), GeneralizedRCNN)
-    if not is_rcnn or cfg.MODEL.KEYPOINT_ON or cfg.MODEL.LOAD_PROPOSALS:
+def _check_tasks(cfg: CfgNode) -> None:
+    if is_a(cfg, RetinaNet) and (cfg.MODEL.MASK_ON or cfg.MODEL.KEYPOINT_ON):
+        raise InputError(
+            "RetinaNet predicts boxes only. Set MODEL.MASK_ON and MODEL.KEYPOINT_ON to False, or "
+            "use an R-CNN."
+        )
+    plain_rcnn = is_a(cfg, GeneralizedRCNN) and not (
+        cfg.MODEL.KEYPOINT_ON or cfg.MODEL.LOAD_PROPOSALS
+    )
+    if cfg.TEST.AUG.ENABLED and not plain_rcnn:
         raise InputError(
             "TEST.AUG.ENABLED works only for R-CNNs without keypoints or stored proposals. "
             "Set it to False."

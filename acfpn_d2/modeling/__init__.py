@@ -1,15 +1,20 @@
 """Modules and builders. Constructors take plain arguments; only the builders read a config."""
 
+from .acfpn import ACFPN
 from .am import AttentionGuidedModule
 from .build import build_resnet_acfpn_backbone
 from .cem import ContextExtractionModule
-from .pyramid import ACFPN
-from .rcnn import ACFPNRCNN
+from .detectors import ACFPNRCNN, ACFPNRetinaNet
+from .panet import BottomUpPath
+from .pyramid import Pyramid
 
 __all__ = [
     "ACFPN",
     "ACFPNRCNN",
+    "ACFPNRetinaNet",
     "AttentionGuidedModule",
+    "BottomUpPath",
     "ContextExtractionModule",
+    "Pyramid",
     "build_resnet_acfpn_backbone",
 ]

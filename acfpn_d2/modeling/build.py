@@ -1,18 +1,22 @@
-"""From a config to the backbone: check each setting, then construct."""
+"""From a config to a backbone: check each setting, then construct."""
 
-from collections.abc import Callable
 from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import BACKBONE_REGISTRY, build_resnet_backbone
+from detectron2.modeling import BACKBONE_REGISTRY, ResNet, build_resnet_backbone
+from detectron2.modeling.backbone.fpn import LastLevelP6P7
 
 from ..config import flatten
 from ..errors import InputError
-from ..ops import POOLINGS
+from .acfpn import ACFPN
 from .am import AttentionGuidedModule
-from .cem import NORM_GROUPS, ContextExtractionModule
-from .pyramid import ACFPN, FUSE_TYPES
+from .cem import ContextExtractionModule
+from .checks import check_backbone_settings
+from .detnet import DetNet
+from .panet import BottomUpPath
+from .pyramid import Pyramid
+from .resnet import exchange_layers
 
 # How a ResNet's weights expect to be fed and strided. No tensor's shape shows these.
 RESNET_CONVENTIONS = (
@@ -21,65 +25,88 @@ RESNET_CONVENTIONS = (
     "MODEL.PIXEL_STD",
     "MODEL.RESNETS.STRIDE_IN_1X1",
 )
-_OTHER_TRAINED_SETTINGS = (
-    "MODEL.RESNETS.DEPTH",
-    "MODEL.RESNETS.RES5_DILATION",
-    "MODEL.FPN.FUSE_TYPE",
-)
-_STAGES = ["res2", "res3", "res4", "res5"]
-
-_Rule = tuple[Callable[[Any], bool], str]
-
-
-def _is_count(value: Any) -> bool:
-    return type(value) is int and value > 0
-
-
-def _one_of(*choices: Any) -> _Rule:
-    return (lambda value: value in choices), " or ".join(map(repr, choices))
-
-
-_COUNT: _Rule = (_is_count, "a positive whole number")
-_SWITCH: _Rule = (lambda value: isinstance(value, bool), "True or False")
-_GROUPED: _Rule = (
-    lambda value: _is_count(value) and value % NORM_GROUPS == 0,
-    f"a positive multiple of {NORM_GROUPS}, for GroupNorm",
-)
-_RULES: dict[str, _Rule] = {
-    "MODEL.ACFPN.CEM.DILATIONS": (
-        lambda rates: isinstance(rates, list) and bool(rates) and all(map(_is_count, rates)),
-        "a list of one or more positive whole numbers",
-    ),
-    "MODEL.ACFPN.CEM.DEFORMABLE": _SWITCH,
-    "MODEL.ACFPN.CEM.DENSE": _SWITCH,
-    "MODEL.ACFPN.CEM.GLOBAL_CONTEXT": _SWITCH,
-    "MODEL.ACFPN.CEM.MID_CHANNELS": _GROUPED,
-    "MODEL.ACFPN.CEM.PATH_CHANNELS": _COUNT,
-    "MODEL.ACFPN.CEM.DROPOUT": (
-        lambda share: isinstance(share, int | float) and 0 <= share < 1,
-        "at least 0 and less than 1",
-    ),
-    "MODEL.ACFPN.AM.CXAM": _SWITCH,
-    "MODEL.ACFPN.AM.CNAM": _SWITCH,
-    "MODEL.ACFPN.AM.CXAM_CHANNELS": _COUNT,
-    "MODEL.ACFPN.AM.CNAM_CHANNELS": _COUNT,
-    "MODEL.ACFPN.AM.POOLING": _one_of(*POOLINGS),
-    "MODEL.FPN.OUT_CHANNELS": _GROUPED,
-    "MODEL.FPN.FUSE_TYPE": _one_of(*FUSE_TYPES),
-    "MODEL.FPN.NORM": _one_of(
-        "", "BN", "FrozenBN", "GN", "LN", "SyncBN", "nnSyncBN", "naiveSyncBN"
-    ),
-    "MODEL.RESNETS.DEPTH": _one_of(18, 34, 50, 101, 152),
-    "MODEL.RESNETS.RES5_DILATION": _one_of(1, 2),
-}
+# Without the dilation, so that a pyramid with no context can start a dilated AC-FPN.
+_PYRAMID_SETTINGS = (*RESNET_CONVENTIONS, "MODEL.RESNETS.DEPTH", "MODEL.FPN.FUSE_TYPE")
 
 
 @BACKBONE_REGISTRY.register()
 def build_resnet_acfpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ACFPN:
     """A ResNet under an AC-FPN, from ``MODEL.RESNETS``, ``MODEL.FPN`` and ``MODEL.ACFPN``."""
-    _check(cfg)
+    return _acfpn(cfg, _resnet(cfg, input_shape))
+
+
+@BACKBONE_REGISTRY.register()
+def build_retinanet_resnet_acfpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ACFPN:
+    """AC-FPN with RetinaNet's P6 and P7, which read C5."""
+    resnet, last = _resnet(cfg, input_shape), cfg.MODEL.FPN.IN_FEATURES[-1]
+    channels = resnet.output_shape()[last].channels
+    return _acfpn(cfg, resnet, top_block=LastLevelP6P7(channels, cfg.MODEL.FPN.OUT_CHANNELS, last))
+
+
+@BACKBONE_REGISTRY.register()
+def build_resnet_acfpn_panet_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ACFPN:
+    """AC-FPN, then PANet's bottom-up path."""
+    return _acfpn(cfg, _resnet(cfg, input_shape), path=_bottom_up_path(cfg))
+
+
+@BACKBONE_REGISTRY.register()
+def build_resnet_panet_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Pyramid:
+    """FPN, then PANet's bottom-up path."""
+    resnet = _resnet(cfg, input_shape)
+    return _pyramid(cfg, resnet, cfg.MODEL.FPN.IN_FEATURES, path=_bottom_up_path(cfg))
+
+
+@BACKBONE_REGISTRY.register()
+def build_detnet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Pyramid:
+    """DetNet under its pyramid, which reads all five of its stages."""
+    resnet, norm = _resnet(cfg, input_shape), cfg.MODEL.RESNETS.NORM
+    if cfg.MODEL.RESNETS.DEPTH < 50 or cfg.MODEL.FPN.IN_FEATURES != ["res2", "res3", "res4"]:
+        raise InputError(
+            "DetNet needs a MODEL.RESNETS.DEPTH of 50 or more, and MODEL.FPN.IN_FEATURES "
+            "['res2', 'res3', 'res4'], which its two new stages follow."
+        )
+    # The new stages start random, and random weights diverge under FrozenBN.
+    return _pyramid(cfg, DetNet(resnet, "GN" if norm == "FrozenBN" else norm), top_block=None)
+
+
+def trained_settings(values: dict[str, Any]) -> dict[str, Any]:
+    """Those of a flattened config's settings that an AC-FPN's weights are tied to."""
+    return {
+        key: value
+        for key, value in values.items()
+        if key in (*_PYRAMID_SETTINGS, "MODEL.RESNETS.RES5_DILATION")
+        or (key.startswith("MODEL.ACFPN.") and not key.endswith(".DROPOUT"))
+    }
+
+
+def _resnet(cfg: CfgNode, input_shape: ShapeSpec) -> ResNet:
+    check_backbone_settings(cfg)
+    resnet = build_resnet_backbone(cfg, input_shape)
+    exchange_layers(resnet)
+    return resnet
+
+
+def _bottom_up_path(cfg: CfgNode) -> BottomUpPath:
+    return BottomUpPath(cfg.MODEL.FPN.OUT_CHANNELS, len(cfg.MODEL.FPN.IN_FEATURES))
+
+
+def _pyramid(
+    cfg: CfgNode, bottom_up: ResNet, in_features: list[str] | None = None, **parts: Any
+) -> Pyramid:
+    fpn, values = cfg.MODEL.FPN, flatten(cfg)
+    return Pyramid(
+        bottom_up,
+        in_features,
+        fpn.OUT_CHANNELS,
+        norm=fpn.NORM,
+        fuse_type=fpn.FUSE_TYPE,
+        settings={key: values[key] for key in _PYRAMID_SETTINGS},
+        **parts,
+    )
+
+
+def _acfpn(cfg: CfgNode, bottom_up: ResNet, **parts: Any) -> ACFPN:
     fpn, cem, am = cfg.MODEL.FPN, cfg.MODEL.ACFPN.CEM, cfg.MODEL.ACFPN.AM
-    bottom_up = build_resnet_backbone(cfg, input_shape)
     c5_channels = bottom_up.output_shape()[fpn.IN_FEATURES[-1]].channels
     return ACFPN(
         bottom_up,
@@ -109,38 +136,5 @@ def build_resnet_acfpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ACFPN:
         fuse_type=fpn.FUSE_TYPE,
         ramp_steps=cfg.SOLVER.WARMUP_ITERS,
         settings=trained_settings(flatten(cfg)),
+        **parts,
     )
-
-
-def trained_settings(values: dict[str, Any]) -> dict[str, Any]:
-    """Those of a flattened config's settings that a backbone's weights are tied to."""
-    return {
-        key: value
-        for key, value in values.items()
-        if key in RESNET_CONVENTIONS + _OTHER_TRAINED_SETTINGS
-        or (key.startswith("MODEL.ACFPN.") and not key.endswith(".DROPOUT"))
-    }
-
-
-def _check(cfg: CfgNode) -> None:
-    if "ACFPN" not in cfg.MODEL:
-        raise InputError("The config has no MODEL.ACFPN. Call acfpn_d2.add_acfpn_config(cfg).")
-    values = flatten(cfg)
-
-    def require(key: str, holds: bool, expected: str) -> None:
-        if not holds:
-            raise InputError(f"{key} is {values[key]!r}, but must be {expected}.")
-
-    for key, (holds, expected) in _RULES.items():
-        require(key, holds(values[key]), expected)
-
-    dilated = cfg.MODEL.RESNETS.RES5_DILATION == 2
-    if cfg.MODEL.RESNETS.DEPTH < 50:
-        require("MODEL.RESNETS.RES5_DILATION", not dilated, "1 for ResNet-18 and -34")
-    key = "MODEL.FPN.IN_FEATURES"
-    stages = values[key]
-    consecutive = any(stages == _STAGES[i : i + len(stages)] for i in range(len(_STAGES)))
-    require(key, bool(stages) and consecutive, f"consecutive stages of {_STAGES}")
-    require(key, not (dilated and stages == ["res5"]), "res4 as well when res5 is dilated")
-    key = "MODEL.RESNETS.OUT_FEATURES"
-    require(key, set(stages) <= set(values[key]), f"a list with MODEL.FPN.IN_FEATURES, {stages}")

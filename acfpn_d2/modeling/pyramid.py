@@ -1,63 +1,60 @@
-"""AC-FPN: a feature pyramid whose top level also gets context (arXiv 2005.11475)."""
+"""The one feature pyramid, which AC-FPN, PANet, DetNet and RetinaNet all compose."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from detectron2.layers import Conv2d, ShapeSpec, get_norm
 from detectron2.modeling import Backbone
+from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from fvcore.nn.weight_init import c2_xavier_fill
 from torch import Tensor, nn
 
 from .settings import check_settings, decode_settings, encode_settings
 
 FUSE_TYPES = ("sum", "avg")
+_SUBSAMPLED_TOP = LastLevelMaxPool()  # stateless, so every pyramid can share it
 
 
-class ACFPN(Backbone):
-    """detectron2's FPN, under the same parameter names, plus ``am(cem(C5), C5)`` at the top.
+class Pyramid(Backbone):
+    """detectron2's FPN, under the same parameter names, for networks with dilated stages too.
 
     A dilated stage has the stride of the one before. It joins the top-down path as it is, and is
     subsampled before its output convolution, so the outputs' strides always double.
 
     Args:
         bottom_up: the network that gives C2..C5.
-        in_features: the names of its outputs to use, finest first.
+        in_features: the names of its outputs to use, finest first. By default, all of them.
         out_channels: the width of every level.
-        cem: maps C5 to the context, ``out_channels`` wide.
-        am: maps the context and C5 to the refined context.
         norm, fuse_type: as in detectron2's FPN.
-        ramp_steps: after a plain FPN's weights are loaded, the number of training steps over which
-            the context branch goes from silent to full strength.
+        path: maps the list of levels, finest first, to a new one, as PANet's bottom-up path does.
+        top_block: adds coarser levels, as in detectron2's FPN. It reads the last level, unless its
+            ``in_feature`` is the last of ``in_features``. By default, one subsampled level.
         settings: names and values that the weights depend on. They are saved with the weights,
             and weights saved under other values are refused.
     """
 
-    context_gain: Tensor
     settings: Tensor
 
     def __init__(
         self,
         bottom_up: Backbone,
-        in_features: Sequence[str],
-        out_channels: int,
-        cem: nn.Module,
-        am: nn.Module,
+        in_features: Sequence[str] | None = None,
+        out_channels: int = 256,
         *,
         norm: str = "",
         fuse_type: str = "sum",
-        ramp_steps: int = 1000,
+        path: nn.Module | None = None,
+        top_block: Any = _SUBSAMPLED_TOP,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         if fuse_type not in FUSE_TYPES:
             raise ValueError(f"fuse_type is {fuse_type!r}, not one of {FUSE_TYPES}")
-        shapes = [bottom_up.output_shape()[name] for name in in_features]
-        strides = [shape.stride for shape in shapes]
-        if any(b not in (a, 2 * a) for a, b in pairwise(strides)):
-            raise ValueError(f"in_features have strides {strides}; each must stay or double")
+        shapes = _stages(bottom_up, in_features)
+        if top_block and top_block.in_feature in set(bottom_up.output_shape()) - {[*shapes][-1]}:
+            raise ValueError(f"top_block reads {top_block.in_feature}, which is not the last stage")
 
         def conv(in_channels: int, size: int) -> Conv2d:
             layer_norm = get_norm(norm, out_channels)
@@ -67,30 +64,31 @@ class ACFPN(Backbone):
             c2_xavier_fill(layer)
             return layer
 
-        first = strides[0].bit_length() - 1
-        self.levels = range(first, first + len(shapes))
-        for level, shape in zip(self.levels, shapes, strict=True):
+        self.in_features = tuple(shapes)
+        self.in_strides = tuple(int(shape.stride) for shape in shapes.values())
+        first = self.in_strides[0].bit_length() - 1
+        self.levels = tuple(range(first, first + len(shapes)))
+        for level, shape in zip(self.levels, shapes.values(), strict=True):
             self.add_module(f"fpn_lateral{level}", conv(shape.channels, 1))
             self.add_module(f"fpn_output{level}", conv(out_channels, 3))
         self.bottom_up = bottom_up
-        self.cem = cem
-        self.am = am
-        self.in_features = tuple(in_features)
-        self.in_strides = tuple(strides)
+        self.path = path
+        self.top_block = top_block
         self.out_channels = out_channels
         self.fuse_type = fuse_type
-        self.ramp_steps = max(ramp_steps, 1)
-        self.register_buffer("context_gain", torch.ones(()))
+        self._out_features = [
+            f"p{first + i}" for i in range(len(shapes) + (top_block.num_levels if top_block else 0))
+        ]
         self.register_buffer("settings", encode_settings(settings or {}))
 
     @property
     def size_divisibility(self) -> int:
-        return 2 ** self.levels[-1]
+        return min(2 ** self.levels[-1], 2 * self.in_strides[-1])
 
     def output_shape(self) -> dict[str, ShapeSpec]:
         return {
-            f"p{level}": ShapeSpec(channels=self.out_channels, stride=2**level)
-            for level in (*self.levels, self.levels[-1] + 1)
+            name: ShapeSpec(channels=self.out_channels, stride=2**level)
+            for level, name in enumerate(self._out_features, self.levels[0])
         }
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
@@ -102,21 +100,24 @@ class ACFPN(Backbone):
         for level, name, stride in reversed(list(stages)):
             lateral = getattr(self, f"fpn_lateral{level}")(features[name])
             if merged is None:
-                # CUDA's autocast runs GroupNorm in fp32, which would widen every level below.
-                merged = lateral + self._context(features[name]).to(lateral.dtype)
+                merged = self._start(lateral, features[name])
             else:
                 merged = self._merge(lateral, merged)
             output_conv = getattr(self, f"fpn_output{level}")
             outputs.insert(0, output_conv(_subsample(merged, 2**level // stride)))
-        outputs.append(_subsample(outputs[-1], 2))
-        return dict(zip(self.output_shape(), outputs, strict=True))
+        if self.path is not None:
+            outputs = self.path(outputs)
+        if self.top_block is not None:
+            top = outputs[-1]
+            if self.top_block.in_feature == self.in_features[-1]:
+                step = 2 ** self.levels[-1] // self.in_strides[-1]
+                top = _subsample(features[self.in_features[-1]], step)
+            outputs += self.top_block(top)
+        return dict(zip(self._out_features, outputs, strict=True))
 
-    def _context(self, c5: Tensor) -> Tensor:
-        # The ramp lives here, not in a hook, so that it works under any trainer.
-        if self.training and torch.is_grad_enabled():
-            self.context_gain = (self.context_gain + 1 / self.ramp_steps).clamp(max=1)
-        c5 = c5.contiguous(memory_format=torch.channels_last)  # one copy serves CEM and AM
-        return self.am(self.cem(c5), c5) * self.context_gain
+    def _start(self, lateral: Tensor, stage: Tensor) -> Tensor:
+        """Where the top-down path starts, from the last stage and its lateral."""
+        return lateral
 
     def _merge(self, lateral: Tensor, above: Tensor) -> Tensor:
         if above.shape[2:] != lateral.shape[2:]:
@@ -124,17 +125,24 @@ class ACFPN(Backbone):
         return (lateral + above) / 2 if self.fuse_type == "avg" else lateral + above
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        def has(start: str) -> bool:
-            return any(key.startswith(prefix + start) for key in state)
-
         if prefix + "settings" in state:
             trained = decode_settings(state[prefix + "settings"])
             check_settings(trained, decode_settings(self.settings))
         state[prefix + "settings"] = self.settings
-        # A trained FPN must not get noise from an untrained context branch.
-        plain_fpn = has("fpn_") and not has("cem.")
-        state.setdefault(prefix + "context_gain", torch.tensor(0.0 if plain_fpn else 1.0))
         super()._load_from_state_dict(state, prefix, *args)
+
+
+def _stages(bottom_up: Backbone, names: Sequence[str] | None) -> dict[str, ShapeSpec]:
+    offered = bottom_up.output_shape()
+    names = list(offered if names is None else names)
+    if not names or not set(names) <= set(offered):
+        raise ValueError(f"in_features is {names}, but the network gives {list(offered)}")
+    strides = [int(offered[name].stride) for name in names]
+    if strides[0].bit_count() != 1 or any(b not in (a, 2 * a) for a, b in pairwise(strides)):
+        raise ValueError(
+            f"{names} have strides {strides}; each must be a power of two, and stay or double"
+        )
+    return {name: offered[name] for name in names}
 
 
 def _subsample(x: Tensor, step: int) -> Tensor:

@@ -1,0 +1,7 @@
+# Table IX.
+_BASE_: ../faster_rcnn_acfpn_R101.yaml
+MODEL:
+  ACFPN:
+    AM:
+      POOLING: max
+OUTPUT_DIR: output/max_pooling_R101

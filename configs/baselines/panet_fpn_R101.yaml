@@ -1,0 +1,6 @@
+_BASE_: panet_fpn_R50.yaml
+MODEL:
+  WEIGHTS: detectron2://ImageNetPretrained/MSRA/R-101.pkl
+  RESNETS:
+    DEPTH: 101
+OUTPUT_DIR: output/panet_fpn_R101
