@@ -32,6 +32,9 @@ def add_acfpn_config(cfg: CfgNode) -> None:
     am.CNAM_CHANNELS = 256  # the width of CnAM's queries and keys
     am.POOLING = "avg"  # "avg" or "max" over the affinities (Table IX)
 
+    # "float32"; "reduced", the fastest 16-bit type that the device has; or "bfloat16".
+    cfg.MODEL.PRECISION = "float32"
+    cfg.MODEL.COMPILE = False  # run the backbone through torch.compile
     # The name of each class that the model predicts. Empty: those of DATASETS.TRAIN.
     cfg.MODEL.CLASS_NAMES = []
     # Where a dataset is named by its JSON file: its image folder. Empty: found from the file.

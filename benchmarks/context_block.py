@@ -4,9 +4,7 @@ python -m benchmarks.context_block [--device cuda] [--autocast bfloat16] [--size
 """
 
 import argparse
-import statistics
-import time
-from itertools import accumulate
+from functools import partial
 
 import torch
 from tabulate import tabulate
@@ -15,6 +13,7 @@ from torch import nn
 from acfpn_d2 import AttentionGuidedModule, ContextExtractionModule
 
 from . import plain
+from .measure import median_seconds, peak_bytes
 
 C5_CHANNELS = 2048
 
@@ -46,15 +45,6 @@ class Block(nn.Module):
         torch.autograd.grad(form(c5).float().square().mean(), [c5, *self.parameters()])
 
 
-def seconds(step, form, c5):
-    wait = torch.cuda.synchronize if c5.is_cuda else torch.cpu.synchronize
-    wait()
-    start = time.perf_counter()
-    step(form, c5)
-    wait()
-    return time.perf_counter() - start
-
-
 def kept_for_backward(block, form, c5):
     """Bytes of the distinct storages that autograd holds, the parameters' aside."""
     storages = {}
@@ -68,19 +58,6 @@ def kept_for_backward(block, form, c5):
     for parameter in block.parameters():
         storages.pop(parameter.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in storages.values())
-
-
-def peak_bytes(step, form, c5):
-    """The most that torch's allocator hands out during a step."""
-    if c5.is_cuda:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step(form, c5)
-        return torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        step(form, c5)
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
 
 
 def main(argv=None):
@@ -112,13 +89,15 @@ def main(argv=None):
     steps = {"forward": block.forward_only, "forward and backward": block.with_backward}
     rows = []
     for name, step in steps.items():
-        # The forms alternate, so that a change in the machine's load hits both. Round 0 warms up.
-        rounds = [[seconds(step, form, c5) for form in forms] for _ in range(args.rounds + 1)][1:]
-        slow, fast = map(statistics.median, zip(*rounds, strict=True))
+        calls = [partial(step, form, c5) for form in forms]
+        median_seconds(calls, args.device, 1)  # warms up
+        slow, fast = median_seconds(calls, args.device, args.rounds)
         rows.append([f"{name}, ms", slow * 1e3, fast * 1e3, f"{slow / fast:.2f}x faster"])
     memory = {"kept for backward": [kept_for_backward(block, form, c5) for form in forms]}
     for name, step in steps.items():
-        memory[f"peak, {name}"] = [peak_bytes(step, form, c5) for form in forms]
+        memory[f"peak, {name}"] = [
+            peak_bytes(partial(step, form, c5), args.device) for form in forms
+        ]
     for name, (more, less) in memory.items():
         rows.append([f"{name}, MB", more / 1e6, less / 1e6, f"{less / more:.2f} of plain"])
     print(tabulate(rows, ["", "plain", "ours", "ratio"], floatfmt=".0f"))
@@ -126,7 +105,8 @@ def main(argv=None):
     if not args.no_growth:
         large = c5_of(2 * args.size[0], 5 * args.size[1])
         for name, step in steps.items():
-            growth = peak_bytes(step, block.ours, large) / memory[f"peak, {name}"][1]
+            peak = peak_bytes(partial(step, block.ours, large), args.device)
+            growth = peak / memory[f"peak, {name}"][1]
             print(f"At ten times the positions, our peak in {name} grows {growth:.1f}-fold")
 
 

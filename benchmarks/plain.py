@@ -3,9 +3,25 @@
 The functions take the package's modules only as holders of weights and switches.
 """
 
+import copy
+
 import torch
 import torch.nn.functional as F
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import Backbone, GeneralizedRCNN, build_resnet_backbone
 from torchvision.ops import deform_conv2d
+
+from acfpn_d2.modeling.layers import ChannelsLastConv2d, FoldedConv2d
+
+# torch's counter doesn't know torchvision's operator.
+FLOP_FORMULAS = {
+    torch.ops.torchvision.deform_conv2d: (
+        lambda x, weight, *_, out_shape: 2 * out_shape.numel() * weight[1:].numel()
+    ),
+    torch.ops.torchvision._deform_conv2d_backward: (
+        lambda grad, x, weight, *_, out_shape: 4 * grad.numel() * weight[1:].numel()
+    ),
+}
 
 
 def deform_conv3x3(x, offset, weight, bias, dilation):
@@ -62,4 +78,33 @@ def pyramid(backbone, images, dilated, fuse_type="sum"):
     if dilated:
         m[5] = F.max_pool2d(m[5], kernel_size=1, stride=2)
     p = {f"p{level}": getattr(backbone, f"fpn_output{level}")(m[level]) for level in (2, 3, 4, 5)}
+    if backbone.path is not None:
+        p = dict(zip(p, backbone.path(list(p.values())), strict=True))
     return {**p, "p6": F.max_pool2d(p["p5"], kernel_size=1, stride=2)}
+
+
+class _PlainBackbone(Backbone):
+    size_divisibility = 32
+
+    def __init__(self, cfg, ours):
+        super().__init__()
+        self.path = None
+        for name, part in ours.named_children():
+            setattr(self, name, copy.deepcopy(part))
+        self.bottom_up = build_resnet_backbone(cfg, ShapeSpec(channels=3))
+        for module in self.modules():
+            if type(module) in (FoldedConv2d, ChannelsLastConv2d):
+                module.__class__ = type(module).__base__
+        self.dilated = cfg.MODEL.RESNETS.RES5_DILATION == 2
+
+    def forward(self, images):
+        return pyramid(self, images, self.dilated)
+
+
+def detector(cfg, ours):
+    """detectron2's own R-CNN, ResNet and heads around ``pyramid``, with our model's weights."""
+    model = GeneralizedRCNN(cfg)
+    model.backbone = _PlainBackbone(cfg, ours.backbone)
+    missing = model.load_state_dict(ours.state_dict(), strict=False).missing_keys
+    assert not missing, missing
+    return model.to(ours.device, ours.pixel_mean.dtype)

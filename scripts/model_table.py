@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from acfpn_d2.config import default_config
 from acfpn_d2.modeling.panet import AllLevelPooler
+from benchmarks.plain import FLOP_FORMULAS
 
 ROOT = Path(__file__).parent.parent
 CONFIGS = ROOT / "configs"
@@ -71,14 +72,9 @@ def parameters(model):
     return count
 
 
-def _deform_conv_flops(x, weight, *_, out_shape, **__):
-    return 2 * out_shape.numel() * weight[1:].numel()
-
-
 def multiply_adds(model):
     """Of convolutions and matrix products, in the inference of one image."""
-    formulas = {torch.ops.torchvision.deform_conv2d: _deform_conv_flops}
-    with FlopCounterMode(display=False, custom_mapping=formulas) as counter, torch.no_grad():
+    with FlopCounterMode(display=False, custom_mapping=FLOP_FORMULAS) as counter, torch.no_grad():
         levels = list(model.backbone(torch.empty(1, 3, *IMAGE, device="meta")).values())
         if isinstance(model, RetinaNet):
             model.head(levels)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from acfpn_d2.ops import POOLINGS, attention_gate, concat_conv1x1, deform_conv3x3, narrow_conv3x3
 from benchmarks import plain
-from benchmarks.context_block import peak_bytes
+from benchmarks.measure import peak_bytes
 
 from .support import assert_same_values_and_gradients
 
@@ -93,11 +93,11 @@ def test_gate_is_the_pooled_affinity_matrix(pooling, batch, channels, h, w):
 
 @pytest.mark.parametrize("pooling", POOLINGS)
 def test_gate_never_makes_the_whole_matrix(pooling):
-    def step(_, key):
+    def step():
         attention_gate(query, key, pooling).sum().backward()
 
     query, key = leaves(*[(1, 2, 80, 100)] * 2)
-    assert 8000 * 2 < peak_bytes(step, None, key) / key.element_size() < 8000**2 / 10
+    assert 8000 * 2 < peak_bytes(step, "cpu") / key.element_size() < 8000**2 / 10
 
 
 @pytest.mark.parametrize("loss_scale", [1e-3, 1e3])

@@ -18,7 +18,8 @@ from detectron2.solver import build_lr_scheduler
 from ..config import assign, describe, flatten
 from ..errors import InputError
 from ..modeling.build import RESNET_CONVENTIONS, trained_settings
-from ..modeling.detectors import head_key, is_a
+from ..modeling.detectors import ACFPNRCNN, ACFPNRetinaNet, head_key, is_a
+from ..modeling.precision import reduced_dtype
 from . import datasets, schedule
 from .run_folder import RunFolder
 from .weights import Weights, read_weights
@@ -26,7 +27,8 @@ from .weights import Weights, read_weights
 logger = logging.getLogger(__name__)
 
 _MODEL_SETTING = re.compile(
-    r"MODEL\.(?!WEIGHTS|DEVICE)|INPUT\.(FORMAT|M.._SIZE_TEST)|TEST\.DETECTIONS_PER_IMAGE"
+    r"MODEL\.(?!WEIGHTS|DEVICE|PRECISION|COMPILE)"
+    r"|INPUT\.(FORMAT|M.._SIZE_TEST)|TEST\.DETECTIONS_PER_IMAGE"
 )
 
 
@@ -47,6 +49,9 @@ def choose_device(cfg: CfgNode, pinned: Collection[str] = ()) -> None:
     if cfg.MODEL.DEVICE.startswith("cuda") and not torch.cuda.is_available():
         why = "No GPU was found, so this runs on the CPU"
         update(cfg, {"MODEL.DEVICE": "cpu"}, why, pinned)
+    if cfg.MODEL.PRECISION == "reduced":
+        dtype = reduced_dtype("reduced", cfg.MODEL.DEVICE.partition(":")[0]) or torch.float32
+        logger.info(f"MODEL.PRECISION reduced is {dtype} on this device")
 
 
 def prepare_training(
@@ -56,7 +61,7 @@ def prepare_training(
     choose_device(cfg, pinned)
     _check_tasks(cfg)
     if cfg.SOLVER.AMP.ENABLED and not cfg.MODEL.DEVICE.startswith("cuda"):
-        raise InputError("SOLVER.AMP.ENABLED needs a GPU. Set it to False.")
+        raise InputError("SOLVER.AMP.ENABLED needs a GPU. On the CPU, use MODEL.PRECISION reduced.")
     if cfg.SOLVER.IMS_PER_BATCH % world_size:
         raise InputError(
             f"SOLVER.IMS_PER_BATCH is {cfg.SOLVER.IMS_PER_BATCH}, but must be a multiple of the "
@@ -161,6 +166,12 @@ def _check_test_sets(cfg: CfgNode) -> None:
 
 
 def _check_tasks(cfg: CfgNode) -> None:
+    tuned = cfg.MODEL.COMPILE or cfg.MODEL.PRECISION != "float32"
+    if tuned and not is_a(cfg, ACFPNRCNN, ACFPNRetinaNet):
+        raise InputError(
+            "MODEL.PRECISION and MODEL.COMPILE need MODEL.META_ARCHITECTURE ACFPNRCNN or "
+            "ACFPNRetinaNet, which take any backbone."
+        )
     if is_a(cfg, RetinaNet) and (cfg.MODEL.MASK_ON or cfg.MODEL.KEYPOINT_ON):
         raise InputError(
             "RetinaNet predicts boxes only. Set MODEL.MASK_ON and MODEL.KEYPOINT_ON to False, or "

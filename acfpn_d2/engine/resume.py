@@ -12,11 +12,11 @@ from .weights import Weights
 
 # Where and how a run is carried out; they don't bear on what it learns.
 _FREE = re.compile(
-    r"OUTPUT_DIR|MODEL\.(DEVICE|WEIGHTS)|DATALOADER\.NUM_WORKERS|SOLVER\.RECIPE_GPUS"
+    r"OUTPUT_DIR|MODEL\.(DEVICE|WEIGHTS|COMPILE)|DATALOADER\.NUM_WORKERS|SOLVER\.RECIPE_GPUS"
 )
 # The weights, the optimizer's state or the meaning of a step depend on these.
 _FIXED = re.compile(
-    r"MODEL\.(?!.*_TEST$)|INPUT\.FORMAT"
+    r"MODEL\.(?!.*_TEST$|PRECISION)|INPUT\.FORMAT"
     r"|SOLVER\.(IMS_PER_BATCH|WEIGHT_DECAY|BIAS_LR_FACTOR|REFERENCE_WORLD_SIZE)"
 )
 

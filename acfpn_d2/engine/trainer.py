@@ -6,6 +6,7 @@ import weakref
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode
 from detectron2.data import build_detection_test_loader, build_detection_train_loader
 from detectron2.engine import (
@@ -24,6 +25,7 @@ from torch import nn
 
 from ..data import Mapper, registered_dataset
 from ..errors import InputError
+from ..modeling.precision import reduced_dtype
 from .checkpointer import Checkpointer
 from .datasets import class_names_of, model_class_names, short_name
 from .evaluation import Evaluator, results_dir, results_table
@@ -61,7 +63,10 @@ class Trainer(DefaultTrainer):
         optimizer = self.build_optimizer(cfg, model)
         placement = {"device_ids": None} if cfg.MODEL.DEVICE == "cpu" else {}
         model = create_ddp_model(model, broadcast_buffers=False, **placement)
-        loop = AMPTrainer if cfg.SOLVER.AMP.ENABLED else SimpleTrainer
+        half = (
+            reduced_dtype(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE.partition(":")[0]) == torch.float16
+        )
+        loop = AMPTrainer if cfg.SOLVER.AMP.ENABLED or half else SimpleTrainer
         self._trainer = loop(model, self.build_train_loader(cfg), optimizer)
         self.scheduler = self.build_lr_scheduler(cfg, optimizer)
         self.checkpointer = Checkpointer(model, cfg, trainer=weakref.proxy(self))
@@ -171,6 +176,14 @@ class Trainer(DefaultTrainer):
         )
         kept = f"\n--resume goes on from the last good checkpoint, {latest}." if latest else ""
         return f"Training diverged at step {self.iter + 1}: values are NaN or inf.\n{advice}{kept}"
+
+    @classmethod
+    def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
+        optimizer = super().build_optimizer(cfg, model)
+        if cfg.MODEL.DEVICE == "cpu":  # one pass over the weights, where the default makes five
+            for group in optimizer.param_groups:
+                group.update(fused=True, foreach=False)
+        return optimizer
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Any:

@@ -16,7 +16,6 @@ from .checks import check_backbone_settings
 from .detnet import DetNet
 from .panet import BottomUpPath
 from .pyramid import Pyramid
-from .resnet import exchange_layers
 
 # How a ResNet's weights expect to be fed and strided. No tensor's shape shows these.
 RESNET_CONVENTIONS = (
@@ -81,9 +80,7 @@ def trained_settings(values: dict[str, Any]) -> dict[str, Any]:
 
 def _resnet(cfg: CfgNode, input_shape: ShapeSpec) -> ResNet:
     check_backbone_settings(cfg)
-    resnet = build_resnet_backbone(cfg, input_shape)
-    exchange_layers(resnet)
-    return resnet
+    return build_resnet_backbone(cfg, input_shape)
 
 
 def _bottom_up_path(cfg: CfgNode) -> BottomUpPath:

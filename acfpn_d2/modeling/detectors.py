@@ -1,29 +1,75 @@
-"""detectron2's detectors, with two ways to wrong detections closed."""
+"""detectron2's detectors, faster, and with two ways to wrong detections closed."""
 
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
 
-from detectron2.config import CfgNode
+import torch
+from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY, Backbone, GeneralizedRCNN, RetinaNet
-from detectron2.structures import Instances
+from detectron2.structures import ImageList, Instances
 from torch import Tensor, nn
 
 from ..errors import InputError
+from .layers import speed_up
+from .precision import PRECISIONS, reduced_dtype, widen_predictions
+from .pyramid import Pyramid
 
 Inputs = list[dict[str, Any]]
 
 
-class _Guarded(nn.Module):
-    """Guards on a detector's inference.
+class _Detector(nn.Module):
+    """What both detectors add: the fast layers, the precision, and two guards on inference.
 
     Images of different padded sizes are never batched. GroupNorm, the global mean and the gates
     all see the padding, so a larger neighbour would change an image's detections.
 
     Weights that a trained detector's checkpoint left random, as it does for another class count,
     must be trained before they predict. detectron2's checkpointer only logs them.
+
+    Args:
+        precision, compile_backbone: ``MODEL.PRECISION`` and ``MODEL.COMPILE``.
     """
 
     backbone: Backbone
+    device: torch.device
     _misfit: str | None = None
+
+    @configurable
+    def __init__(
+        self, *, precision: str = "float32", compile_backbone: bool = False, **parts: Any
+    ) -> None:
+        super().__init__(**parts)
+        if precision not in PRECISIONS:
+            raise InputError(f"MODEL.PRECISION is {precision!r}, but must be one of {PRECISIONS}.")
+        self.precision, self.compile_backbone = precision, compile_backbone
+        speed_up(self)
+        if precision != "float32":
+            widen_predictions(self)
+        if isinstance(self.backbone, Pyramid):
+            self.backbone.channels_last = True
+        if compile_backbone:
+            self.backbone.compile(fullgraph=True)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return {
+            **cast(Any, super()).from_config(cfg),
+            "precision": cfg.MODEL.get("PRECISION", "float32"),
+            "compile_backbone": cfg.MODEL.get("COMPILE", False),
+        }
+
+    def preprocess_image(self, batched_inputs: Inputs) -> ImageList:
+        images = cast(Any, super()).preprocess_image(batched_inputs)
+        if self.compile_backbone:  # one graph for all sizes, even if the first image is square
+            torch._dynamo.maybe_mark_dynamic(images.tensor, [2, 3])
+        return images
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        dtype = reduced_dtype(self.precision, self.device.type)
+        # Training in fp16 needs a loss scale, so there it is left to the trainer's own autocast.
+        if dtype is None or (dtype == torch.float16 and self.training):
+            return nullcontext()
+        return torch.autocast(self.device.type, dtype)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         given = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
@@ -60,13 +106,14 @@ class _Guarded(nn.Module):
 
 
 @META_ARCH_REGISTRY.register()
-class ACFPNRCNN(GeneralizedRCNN, _Guarded):
-    """``GeneralizedRCNN``, with the same arguments and parameters, and guarded inference."""
+class ACFPNRCNN(_Detector, GeneralizedRCNN):
+    """``GeneralizedRCNN``, with the same arguments and parameters."""
 
     def forward(self, batched_inputs: Inputs) -> Any:
         if self.training:
             self._misfit = None
-        return super().forward(batched_inputs)
+        with self._autocast():
+            return super().forward(batched_inputs)
 
     def inference(
         self,
@@ -75,33 +122,35 @@ class ACFPNRCNN(GeneralizedRCNN, _Guarded):
         do_postprocess: bool = True,
     ) -> list[Any]:
         results = []
-        for some in self._safe_batches(batched_inputs):
-            given = detected_instances and detected_instances[some]
-            results += super().inference(batched_inputs[some], given, do_postprocess)
+        with self._autocast():
+            for some in self._safe_batches(batched_inputs):
+                given = detected_instances and detected_instances[some]
+                results += super().inference(batched_inputs[some], given, do_postprocess)
         return results
 
 
 @META_ARCH_REGISTRY.register()
-class ACFPNRetinaNet(RetinaNet, _Guarded):
-    """``RetinaNet``, with the same arguments and parameters, and guarded inference."""
+class ACFPNRetinaNet(_Detector, RetinaNet):
+    """``RetinaNet``, with the same arguments and parameters."""
 
     def forward(self, batched_inputs: Inputs) -> Any:
-        if self.training:
-            self._misfit = None
-            return super().forward(batched_inputs)
-        results = []
-        for some in self._safe_batches(batched_inputs):
-            results += super().forward(batched_inputs[some])
-        return results
+        with self._autocast():
+            if self.training:
+                self._misfit = None
+                return super().forward(batched_inputs)
+            results = []
+            for some in self._safe_batches(batched_inputs):
+                results += super().forward(batched_inputs[some])
+            return results
 
 
-def is_a(cfg: CfgNode, detector: type) -> bool:
-    """Whether the config's meta-architecture is ``detector`` or a subclass of it."""
+def is_a(cfg: CfgNode, *detectors: type) -> bool:
+    """Whether the config's meta-architecture is one of ``detectors``, or a subclass."""
     name = cfg.MODEL.META_ARCHITECTURE
     if name not in META_ARCH_REGISTRY:
         raise InputError(f"MODEL.META_ARCHITECTURE is {name!r}, which nothing has registered.")
     built = META_ARCH_REGISTRY.get(name)
-    return isinstance(built, type) and issubclass(built, detector)
+    return isinstance(built, type) and issubclass(built, detectors)
 
 
 def head_key(cfg: CfgNode, name: str) -> str:

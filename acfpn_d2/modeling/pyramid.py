@@ -4,17 +4,29 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from detectron2.layers import Conv2d, ShapeSpec, get_norm
 from detectron2.modeling import Backbone
-from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from fvcore.nn.weight_init import c2_xavier_fill
 from torch import Tensor, nn
 
+from .layers import speed_up
 from .settings import check_settings, decode_settings, encode_settings
 
 FUSE_TYPES = ("sum", "avg")
-_SUBSAMPLED_TOP = LastLevelMaxPool()  # stateless, so every pyramid can share it
+
+
+class _SubsampledTop(nn.Module):
+    """detectron2's ``LastLevelMaxPool`` on ``_subsample``."""
+
+    num_levels, in_feature = 1, None
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [_subsample(x, 2)]
+
+
+_SUBSAMPLED_TOP = _SubsampledTop()  # stateless, so every pyramid can share it
 
 
 class Pyramid(Backbone):
@@ -33,9 +45,14 @@ class Pyramid(Backbone):
             ``in_feature`` is the last of ``in_features``. By default, one subsampled level.
         settings: names and values that the weights depend on. They are saved with the weights,
             and weights saved under other values are refused.
+
+    Attributes:
+        channels_last: leave the levels in the layout that they are computed in. Off by default, as
+            stock heads are slower on it.
     """
 
     settings: Tensor
+    channels_last = False
 
     def __init__(
         self,
@@ -80,6 +97,7 @@ class Pyramid(Backbone):
             f"p{first + i}" for i in range(len(shapes) + (top_block.num_levels if top_block else 0))
         ]
         self.register_buffer("settings", encode_settings(settings or {}))
+        speed_up(self)
 
     @property
     def size_divisibility(self) -> int:
@@ -95,14 +113,15 @@ class Pyramid(Backbone):
         """Images (B, 3, H, W) to ``{"p2": ..., "p6": ...}``, finest first."""
         features = self.bottom_up(images)
         outputs: list[Tensor] = []
-        merged = None
+        merged, stride_above = None, 0
         stages = zip(self.levels, self.in_features, self.in_strides, strict=True)
         for level, name, stride in reversed(list(stages)):
             lateral = getattr(self, f"fpn_lateral{level}")(features[name])
             if merged is None:
                 merged = self._start(lateral, features[name])
             else:
-                merged = self._merge(lateral, merged)
+                merged = self._merge(lateral, merged, same_size=stride == stride_above)
+            stride_above = stride
             output_conv = getattr(self, f"fpn_output{level}")
             outputs.insert(0, output_conv(_subsample(merged, 2**level // stride)))
         if self.path is not None:
@@ -113,16 +132,19 @@ class Pyramid(Backbone):
                 step = 2 ** self.levels[-1] // self.in_strides[-1]
                 top = _subsample(features[self.in_features[-1]], step)
             outputs += self.top_block(top)
+        if not self.channels_last:
+            outputs = [level.contiguous() for level in outputs]
         return dict(zip(self._out_features, outputs, strict=True))
 
     def _start(self, lateral: Tensor, stage: Tensor) -> Tensor:
         """Where the top-down path starts, from the last stage and its lateral."""
         return lateral
 
-    def _merge(self, lateral: Tensor, above: Tensor) -> Tensor:
-        if above.shape[2:] != lateral.shape[2:]:
+    def _merge(self, lateral: Tensor, above: Tensor, same_size: bool) -> Tensor:
+        if not same_size:
             above = F.interpolate(above, size=lateral.shape[2:], mode="nearest")
-        return (lateral + above) / 2 if self.fuse_type == "avg" else lateral + above
+        lateral += above
+        return lateral.div_(2) if self.fuse_type == "avg" else lateral
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         if prefix + "settings" in state:
@@ -146,4 +168,8 @@ def _stages(bottom_up: Backbone, names: Sequence[str] | None) -> dict[str, Shape
 
 
 def _subsample(x: Tensor, step: int) -> Tensor:
-    return x if step == 1 else F.max_pool2d(x, kernel_size=1, stride=step)
+    """``x[..., ::step, ::step]``. A slice or a pool would compile anew for odd and even sizes."""
+    if step == 1:
+        return x
+    rows, columns = (torch.arange(0, size, step, device=x.device) for size in x.shape[2:])
+    return x.permute(0, 2, 3, 1).index_select(1, rows).index_select(2, columns).permute(0, 3, 1, 2)

@@ -4,8 +4,21 @@ Shape letters: B images, C channels, H x W = N positions.
 """
 
 from .concat_conv import concat_conv1x1
+from .conv import channels_last_conv
 from .deform_conv import deform_conv3x3
 from .gate import POOLINGS, attention_gate
 from .narrow_conv import narrow_conv3x3
+from .roi_align import sparse_roi_align
+from .tracing import exporting, recording
 
-__all__ = ["POOLINGS", "attention_gate", "concat_conv1x1", "deform_conv3x3", "narrow_conv3x3"]
+__all__ = [
+    "POOLINGS",
+    "attention_gate",
+    "channels_last_conv",
+    "concat_conv1x1",
+    "deform_conv3x3",
+    "exporting",
+    "narrow_conv3x3",
+    "recording",
+    "sparse_roi_align",
+]

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-import torch.nn.functional as F
 from torch import Tensor
+
+from .conv import channels_last_conv
 
 
 def concat_conv1x1(parts: Sequence[Tensor], weight: Tensor) -> Tensor:
@@ -14,7 +15,7 @@ def concat_conv1x1(parts: Sequence[Tensor], weight: Tensor) -> Tensor:
         weight: (C_out, sum of C_i, 1, 1).
     """
     shares = weight.split([part.shape[1] for part in parts], dim=1)
-    total = F.conv2d(parts[0], shares[0])
+    total = channels_last_conv(parts[0], shares[0])
     for part, share in zip(parts[1:], shares[1:], strict=True):
-        total += F.conv2d(part, share)
+        total += channels_last_conv(part, share)
     return total

@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .conv import channels_last_conv
+from .tracing import exporting
+
 TAPS = 9
 
 
@@ -25,20 +28,23 @@ def deform_conv3x3(
         (B, C_out, H, W), channels-last.
     """
     batch, channels, height, width = x.shape
-    if offset.shape != (batch, 2 * TAPS, height, width):
+    if not exporting() and offset.shape != (batch, 2 * TAPS, height, width):
         raise ValueError(f"offset is {tuple(offset.shape)}, not {(batch, 2 * TAPS, height, width)}")
     out_channels = weight.shape[0]
 
     # A convolution, not a matmul: on CUDA only convolutions use TF32 by default.
     projection = weight.permute(2, 3, 0, 1).reshape(TAPS * out_channels, channels, 1, 1)
-    projected = F.conv2d(x.contiguous(memory_format=torch.channels_last), projection)
+    projected = channels_last_conv(x, projection)
     table = projected.permute(0, 2, 3, 1).reshape(-1, out_channels)
 
     # At least fp32: bf16 cannot hold a coordinate such as 83.4, and CUDA's embedding_bag has no
     # bf16 gradient for the rows' weights.
     precise = torch.promote_types(table.dtype, torch.float32)
     rows, row_weights = _bilinear_rows(offset.to(precise), dilation)
-    out = F.embedding_bag(rows, table.to(precise), mode="sum", per_sample_weights=row_weights)
+    if exporting():  # ONNX has embedding_bag only as a Loop
+        out = (row_weights[:, None] @ F.embedding(rows, table.to(precise)))[:, 0]
+    else:
+        out = F.embedding_bag(rows, table.to(precise), mode="sum", per_sample_weights=row_weights)
     out = (out if bias is None else out + bias).to(table.dtype)
     return out.view(batch, height, width, out_channels).permute(0, 3, 1, 2)
 

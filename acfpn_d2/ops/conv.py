@@ -1,0 +1,59 @@
+"""torch's convolution, with each of its passes in the layout that is fastest for it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .tracing import recording
+
+# oneDNN's channels-last weight gradient has no AVX2 kernel, and its fallback is up to 4x slower.
+_SLOW_WEIGHT_GRADIENT = torch.backends.cpu.get_cpu_capability() == "AVX2"
+_POINTWISE = ((1, 1), (0, 0), (1, 1), 1)
+
+
+def channels_last_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, geometry: tuple[Any, ...] = _POINTWISE
+) -> Tensor:
+    """``conv2d``, channels-last. ``geometry`` is the stride, padding, dilation and groups."""
+    x = x.contiguous(memory_format=torch.channels_last)
+    mixed = (
+        _SLOW_WEIGHT_GRADIENT
+        and not recording()
+        and x.device.type == "cpu"
+        and torch.is_grad_enabled()
+        and weight.requires_grad
+        and not isinstance(geometry[1], str)
+        and not torch.is_autocast_enabled("cpu")
+    )
+    return (_MixedLayoutConv.apply if mixed else F.conv2d)(x, weight, bias, *geometry)
+
+
+class _MixedLayoutConv(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.geometry = geometry
+        return F.conv2d(x, weight, bias, *geometry)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_x, _, needs_bias = ctx.needs_input_grad[:3]
+        *spacing, groups = ctx.geometry
+
+        def gradients(layout: torch.memory_format, *wanted: bool) -> tuple[Tensor, Tensor, Tensor]:
+            maps = (one.contiguous(memory_format=layout) for one in (grad, x))
+            return torch.ops.aten.convolution_backward(
+                *maps, weight, weight.shape[:1], *spacing, False, (0, 0), groups, wanted
+            )
+
+        grad_x = gradients(torch.channels_last, True, False, False)[0] if needs_x else None
+        if weight.shape[2:] == (1, 1) and ctx.geometry == _POINTWISE:
+            grad_rows, rows = (one.permute(0, 2, 3, 1).flatten(0, 2) for one in (grad, x))
+            grad_weight = (grad_rows.T @ rows).view_as(weight)
+        else:
+            grad_weight = gradients(torch.contiguous_format, False, True, False)[1]
+        grad_bias = grad.sum(dim=(0, 2, 3)) if needs_bias else None
+        return grad_x, grad_weight, grad_bias, None, None, None, None

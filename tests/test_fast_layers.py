@@ -1,0 +1,150 @@
+"""The fast layers against the stock ones, alone and in a whole detector."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from detectron2.data import DatasetCatalog
+from detectron2.layers import FrozenBatchNorm2d
+from detectron2.modeling import build_backbone, build_model
+from detectron2.modeling.proposal_generator import StandardRPNHead
+from detectron2.utils.events import EventStorage
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+from torchvision.ops import roi_align
+
+from acfpn_d2.data import Mapper
+from acfpn_d2.modeling.layers import SparseROIAlign, speed_up
+from acfpn_d2.modeling.precision import widen_predictions
+from acfpn_d2.ops import channels_last_conv, conv, sparse_roi_align
+from benchmarks import plain
+
+from .support import assert_same_values_and_gradients, config_for, narrowed, randomise, tiny_config
+
+sides = st.integers(1, 24)
+
+
+def leaf(*shape, device="cpu"):
+    return torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
+
+
+@given(
+    size=st.tuples(sides, sides),
+    bins=st.tuples(st.integers(1, 7), st.integers(1, 7)),
+    ratio=st.integers(0, 3),
+    count=st.integers(0, 12),
+    whole=st.booleans(),
+    seed=st.integers(0, 999),
+)
+def test_roi_align_is_torchvisions(size, bins, ratio, count, whole, seed):
+    """Boxes reach past every edge. Whole numbers give empty boxes, and samples on cell borders."""
+    torch.manual_seed(seed)
+    x = leaf(2, 3, *size)
+    corners = (1.6 * torch.rand(count, 2, 2, dtype=x.dtype) - 0.3) * 4 * torch.tensor(size[::-1])
+    boxes = (corners.div(8).round() * 8 + 1 if whole else corners).sort(dim=1).values.flatten(1)
+    regions = torch.cat([torch.randint(2, (count, 1)), boxes], dim=1)
+    expected = roi_align(x, regions, bins, 0.25, ratio, aligned=True)
+    assert_same_values_and_gradients(sparse_roi_align(x, regions, bins, 0.25, ratio), expected, [x])
+
+
+def test_a_box_that_is_not_finite_spoils_no_other():
+    x, regions = torch.randn(1, 2, 8, 8), torch.tensor([[0, 1, 1, 6, 6.0]]).repeat(3, 1)
+    regions[1, 3], regions[2, 4] = torch.nan, torch.inf
+    expected = roi_align(x, regions[:1], 2, aligned=True)
+    torch.testing.assert_close(sparse_roi_align(x, regions, (2, 2), 1, 0)[:1], expected)
+
+
+def test_boxes_keep_their_precision_on_a_bf16_map(device):
+    x = torch.randn(1, 4, 8, 900, device=device).bfloat16()
+    regions = torch.tensor([[0, 833.0, 1, 835.5, 6]], device=device)
+    actual = SparseROIAlign((2, 2), 1.0, 0)(x, regions)
+    expected = roi_align(x.float(), regions, 2, aligned=True)
+    torch.testing.assert_close(actual.float(), expected, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation", "groups"),
+    [(1, 1, 1, 1), (1, 2, 1, 1), (1, 1, 1, 2), (3, 1, 2, 1), (3, 2, 1, 2)],
+)
+def test_the_convolution_is_torchs(kernel, stride, dilation, groups, mixed, monkeypatch):
+    monkeypatch.setattr(conv, "_SLOW_WEIGHT_GRADIENT", mixed)
+    inputs = [leaf(2, 4, 5, 7), leaf(6, 4 // groups, kernel, kernel), leaf(6)]
+    geometry = ((stride,) * 2, (kernel // 2 * dilation,) * 2, (dilation,) * 2, groups)
+    actual = channels_last_conv(*inputs, geometry)
+    assert_same_values_and_gradients(actual, F.conv2d(*inputs, *geometry), inputs)
+
+
+@pytest.mark.parametrize("share", [0, 0.02, 1])
+def test_the_rpn_head_has_the_dense_gradient_at_a_sparse_ones_cost(share, device):
+    stock = StandardRPNHead(in_channels=8, num_anchors=3).to(device).double()
+    for parameter in stock.parameters():
+        torch.nn.init.normal_(parameter)
+    speed_up(fast := copy.deepcopy(stock))
+    levels = [leaf(2, 8, 19, 23, device=device), leaf(2, 8, 1, 2, device=device)]
+    results, costs = [], []
+    for head in (fast, stock):
+        out = torch.cat([x.flatten() for kind in head(levels) for x in kind])
+        torch.manual_seed(1)
+        probe = torch.randn_like(out) * (torch.rand_like(out) < share / 15 if share < 1 else 1)
+        with FlopCounterMode(display=False) as counter:
+            results.append([out, *torch.autograd.grad(out, [*levels, *head.parameters()], probe)])
+        costs.append(counter.get_total_flops())
+    torch.testing.assert_close(*results)
+    assert share == 1 or costs[0] < costs[1] / 10
+
+
+def frozen(name):
+    """A model in float64, with FrozenBN statistics that matter."""
+    cfg = narrowed(name)
+    cfg.MODEL.RESNETS.NORM, cfg.MODEL.BACKBONE.FREEZE_AT = "FrozenBN", 2
+    cfg.MODEL.ROI_BOX_HEAD.POOLER_SAMPLING_RATIO = cfg.MODEL.ROI_MASK_HEAD.POOLER_SAMPLING_RATIO = 0
+    model = randomise(build_model(cfg)).double()
+    for norm in model.modules():
+        if isinstance(norm, FrozenBatchNorm2d):
+            norm.weight.uniform_(0.2, 0.6), norm.running_var.uniform_(0.5, 2)
+            norm.bias.normal_(std=0.1), norm.running_mean.normal_(std=0.1)
+    return cfg, model
+
+
+@pytest.mark.parametrize("name", ["mask_rcnn", "cascade_mask_rcnn", "mask_panet"])
+def test_a_whole_detector_equals_the_plain_one(name, coco, tmp_path, device):
+    cfg, ours = frozen(f"{name}_acfpn_R50.yaml")
+    stock = plain.detector(cfg, ours.to(device))
+    assert not any("layers" in type(m).__module__.partition("acfpn_d2")[2] for m in stock.modules())
+    mapper = Mapper(config_for(coco.save(), tmp_path), is_train=True)
+    batch = [mapper(record) for record in DatasetCatalog.get("tests_train")[:2]]
+    results = []
+    for model in (ours, stock):
+        widen_predictions(model)  # here it narrows: detectron2's NMS takes float32 only
+        model.proposal_generator.rpn_head.register_forward_hook(
+            lambda _, __, out: [[x.float() for x in kind] for kind in out]
+        )
+        torch.manual_seed(0)
+        with EventStorage():
+            losses = model(batch)
+        sum(losses.values()).backward()
+        gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+        with torch.no_grad():
+            found = model.eval()(batch)[1]["instances"]
+        assert len(found) == 10
+        results.append([losses, gradients, found.scores, found.pred_boxes.tensor, found.pred_masks])
+    torch.testing.assert_close(*results, atol=1e-6, rtol=1e-6)
+
+
+def test_changed_weights_and_statistics_take_effect_at_once():
+    backbone, images = frozen("mask_rcnn_acfpn_R50.yaml")[1].backbone.eval(), leaf(1, 3, 32, 32)
+    stem = backbone.bottom_up.stem.conv1
+    outputs = [backbone(images)["p2"]]
+    for tensor in (stem.weight, stem.norm.running_var):
+        tensor.data *= 2
+        outputs.append(backbone(images)["p2"])
+        assert not torch.allclose(*outputs[-2:])
+
+
+def test_checkpoints_and_a_lone_backbones_levels_have_the_stock_layout():
+    assert all(x.is_contiguous() for x in build_model(tiny_config()).state_dict().values())
+    levels = build_backbone(tiny_config())(torch.randn(2, 3, 64, 64))
+    assert all(x.is_contiguous() for x in levels.values())
