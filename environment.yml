@@ -14,7 +14,12 @@ dependencies:
   - huggingface_hub
   - safetensors
   - tensorboard
+  - matplotlib-base
+  - onnx
+  - onnxruntime
   - pip
+  - pip:
+      - faster-coco-eval>=1.7
   # development
   - pytest
   - hypothesis

@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """Train or evaluate AC-FPN. The same as ``acfpn train``; see ``--help``."""
 
-from acfpn_d2.cli import train_main
+from acfpn_cli import train_main
 
 if __name__ == "__main__":
     train_main()

@@ -10,9 +10,9 @@ if find_spec("detectron2") is None:
         name="detectron2",
     )
 
-from .config import add_acfpn_config
+from .config import add_acfpn_config, get_config
 from .data import register_coco
-from .engine import Trainer
+from .engine import Predictor, Trainer
 from .errors import InputError
 from .modeling import (
     ACFPN,
@@ -23,7 +23,7 @@ from .modeling import (
     build_resnet_acfpn_backbone,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ACFPN",
@@ -32,8 +32,10 @@ __all__ = [
     "AttentionGuidedModule",
     "ContextExtractionModule",
     "InputError",
+    "Predictor",
     "Trainer",
     "add_acfpn_config",
     "build_resnet_acfpn_backbone",
+    "get_config",
     "register_coco",
 ]

@@ -1,4 +1,4 @@
-from .cli import main
+from acfpn_cli import main
 
 if __name__ == "__main__":
     main()

@@ -1,11 +1,15 @@
 """The keys that this package adds to detectron2's config, and access to keys by dotted name."""
 
-from collections.abc import Mapping
+import difflib
+import os
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode, get_cfg
+
+from .errors import InputError
 
 _PACKAGE = Path(__file__).parent
 # An installed package holds the configs; a checkout keeps them at its top level.
@@ -50,6 +54,37 @@ def default_config() -> CfgNode:
     cfg = get_cfg()
     add_acfpn_config(cfg)
     return cfg
+
+
+def get_config(name: str) -> CfgNode:
+    """A shipped config by its name, such as ``mask_rcnn_acfpn_R50`` or ``ablations/cem_only``."""
+    cfg = default_config()
+    cfg.merge_from_file(str(find_config(name)))
+    return cfg
+
+
+def find_config(name: str | os.PathLike[str]) -> Path:
+    """The shipped config of that name. Its folder, ``configs/`` and ``.yaml`` are optional."""
+    files = {
+        f.relative_to(CONFIG_DIR).with_suffix("").as_posix(): f for f in CONFIG_DIR.rglob("*.yaml")
+    }
+    by_stem = {file.stem: file for file in files.values()}
+    wanted = os.fspath(name).removeprefix("configs/").removesuffix(".yaml")
+    if found := files.get(wanted) or by_stem.get(wanted):
+        return found
+    raise InputError(f"No file or shipped config is named {name}.{_hint(wanted, files)}")
+
+
+def require_known(cfg: CfgNode, keys: Iterable[str], where: str = "") -> None:
+    known = flatten(cfg)
+    for key in keys:
+        if key not in known:
+            raise InputError(f"{where}{key} is not a setting.{_hint(key, known)}")
+
+
+def _hint(wanted: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(wanted, list(known), n=1)
+    return f" Did you mean {near[0]}?" if near else ""
 
 
 def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

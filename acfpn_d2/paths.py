@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from .errors import InputError
+
 
 def absolute(path: str | os.PathLike[str]) -> Path:
     """With ``~`` expanded. Links stay, as images are looked for beside the file that was named."""
@@ -12,3 +14,15 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 def is_free(folder: Path) -> bool:
     """Whether writing there can overwrite nothing."""
     return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+
+
+def require_free(folder: Path, role: str) -> None:
+    if not is_free(folder):
+        raise InputError(f"{role} {folder} is in use. Give a new or empty folder.")
+
+
+def make_folder(folder: Path, role: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{role} {folder} can't be made: {error.strerror}.") from None

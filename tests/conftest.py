@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from acfpn_d2.cli import train_main
+from acfpn_cli import train_main
 
 from .support import CocoFile, tiny_args
 

@@ -10,12 +10,15 @@ import numpy as np
 import pycocotools.mask as mask_util
 import pytest
 import torch
+from detectron2.modeling import build_model
 from detectron2.structures import Boxes, Instances
 from PIL import Image, ImageDraw
 
+from acfpn_cli import train_main
 from acfpn_d2 import Trainer, register_coco
-from acfpn_d2.cli import train_main
 from acfpn_d2.config import assign, default_config, flatten
+from acfpn_d2.engine.checkpointer import Checkpointer
+from acfpn_d2.modeling.detectors import head_key
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny.yaml"
@@ -102,6 +105,22 @@ def narrowed(file):
     cfg.MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS = (16,)
     cfg.MODEL.RETINANET.SCORE_THRESH_TEST = 0.0
     return cfg
+
+
+def checkpoint_of(name, folder, settings=None):
+    """A narrowed, untrained detector, with scores that differ from box to box."""
+    cfg = narrowed(f"{name}.yaml")
+    classes = {head_key(cfg, "NUM_CLASSES"): 3, "MODEL.CLASS_NAMES": CLASSES, "DATASETS.TRAIN": ()}
+    assign(cfg, {**classes, "OUTPUT_DIR": str(folder), **(settings or {})})
+    model = randomise(build_model(cfg))
+    with torch.no_grad():
+        for norm in model.modules():
+            if isinstance(norm, torch.nn.BatchNorm2d) and norm.weight.numel() >= 32:
+                norm.running_var *= 4  # or the activations grow with each block
+        for name, weight in model.named_parameters():
+            if weight.ndim > 1 and re.search(r"^head\.|rpn_head|cls_score|head\.predictor", name):
+                weight.normal_(std=weight[0].numel() ** -0.5)
+    return Checkpointer(model, cfg).save("model_final")
 
 
 def config_for(coco_file, output_dir, *pairs, val=None):

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from acfpn_cli import main
 from acfpn_d2 import InputError
-from acfpn_d2.cli import main
 from acfpn_d2.data import read_coco, read_image
 from acfpn_d2.data.masks import read_mask
 

@@ -14,8 +14,8 @@ from detectron2.modeling.backbone import BasicStem, RegNet, ResNet
 from detectron2.modeling.backbone.fpn import LastLevelP6P7
 from detectron2.modeling.backbone.regnet import ResBottleneckBlock, SimpleStem
 
+from acfpn_cli import train_main
 from acfpn_d2 import ACFPN, InputError, Trainer
-from acfpn_d2.cli import train_main
 from acfpn_d2.config import assign
 from acfpn_d2.engine.loading import load_for_training
 from acfpn_d2.engine.weights import read_weights

@@ -39,7 +39,7 @@ def test_scores_equal_pycocotools_on_the_original_file(coco, tmp_path):
         scorer = COCOeval(reference, reference.loadRes(rows), task)
         scorer.evaluate(), scorer.accumulate(), scorer.summarize()
         assert 0 < ours[task]["AP"] < 90
-        assert list(ours[task].values())[:5] == (100 * scorer.stats[:5]).tolist()
+        assert list(ours[task].values())[:5] == pytest.approx(100 * scorer.stats[:5], abs=1e-10)
 
 
 def test_classes_are_matched_by_name(coco, tmp_path):

@@ -5,8 +5,8 @@ from detectron2.modeling import build_model
 from detectron2.utils.events import EventStorage
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from acfpn_cli import train_main
 from acfpn_d2 import InputError
-from acfpn_d2.cli import train_main
 from acfpn_d2.data import Mapper
 from acfpn_d2.modeling.precision import reduced_dtype
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 from detectron2.engine import AMPTrainer, hooks
 
+from acfpn_cli import train_main
 from acfpn_d2 import InputError, Trainer
-from acfpn_d2.cli import train_main
 from acfpn_d2.engine.run_folder import RunFolder
 
 from .support import config_for, load, refusal, start, tiny_args

@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from acfpn_d2.cli import train_main
+from acfpn_cli import train_main
 from acfpn_d2.config import assign
 from acfpn_d2.engine import schedule
 from acfpn_d2.engine.config_files import read_config

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from acfpn_d2.cli import train_main
+from acfpn_cli import train_main
 
 from .support import CLASSES, ROOT, detections, load
 

@@ -12,8 +12,8 @@ from detectron2.engine import DefaultPredictor
 from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.modeling import build_model
 
+from acfpn_cli import main, train_main
 from acfpn_d2 import InputError
-from acfpn_d2.cli import main, train_main
 from acfpn_d2.data import read_image
 
 from .support import CLASSES, ROOT, TINY, detections, load, refusal, start, tiny_args, tiny_config
@@ -217,8 +217,8 @@ def test_fine_tuning_takes_the_conventions_and_class_order_of_its_weights(
 
 
 def test_the_demo_runs_twice(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("acfpn_d2.cli.demo._TRAIN_IMAGES", 8)
-    monkeypatch.setattr("acfpn_d2.cli.demo._VAL_IMAGES", 2)
+    monkeypatch.setattr("acfpn_cli.demo._TRAIN_IMAGES", 8)
+    monkeypatch.setattr("acfpn_cli.demo._VAL_IMAGES", 2)
     for folder in ("demo", "demo-2"):
         main(["demo", "--output", str(tmp_path / "demo"), "SOLVER.MAX_ITER", "3"])
         assert "mask AP" in capsys.readouterr().out

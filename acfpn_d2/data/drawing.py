@@ -1,38 +1,118 @@
-"""Pictures of labels and of detections, by detectron2's Visualizer."""
+"""Pictures of labels, detections and maps.
 
-from collections.abc import Sequence
+Pillow draws them: detectron2's Visualizer would take longer than a small model does.
+"""
+
+import colorsys
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 import numpy as np
-from detectron2.data.catalog import Metadata
-from detectron2.structures import Instances
-from detectron2.utils.visualizer import Visualizer
-from PIL import Image
+import pycocotools.mask as mask_util
+from PIL import Image, ImageDraw, ImageFont
 
-from .images import read_image
+from .dataset import Dataset
+from .images import as_photo
 
-_LONG_SIDE = 640  # at least, so that the names are legible on a small image
-
-
-def draw_labels(record: dict[str, Any], class_names: Sequence[str], path: Path) -> None:
-    """Save the image of a detectron2 dataset dict with its annotations."""
-    annotations = record["annotations"]
-    # The Visualizer wants a mask for every object or for none; an empty list draws nothing.
-    masked = [{"segmentation": [], **one} for one in annotations]
-    picture = _canvas(record["file_name"], class_names).draw_dataset_dict({"annotations": masked})
-    Image.fromarray(picture.get_image()).save(path)
+_LEGIBLE_SIDE = 480  # a smaller image is enlarged, so that its names can be read
+_PANEL_SIDE = 640
+_MASK_OPACITY = 110
+_KEYPOINT_SCORE = 0.05
 
 
-def draw_detections(
-    file_name: str, instances: Instances, class_names: Sequence[str], path: Path
-) -> None:
-    picture = _canvas(file_name, class_names).draw_instance_predictions(instances.to("cpu"))
-    Image.fromarray(picture.get_image()).save(path)
+def draw_objects(photo: Image.Image, objects: Iterable[Mapping[str, Any]]) -> Image.Image:
+    """An RGB photo with COCO annotations or results, each of which has a ``category_name``."""
+    zoom = -(-_LEGIBLE_SIDE // max(photo.size))
+    picture = photo.resize((photo.width * zoom, photo.height * zoom))
+    # The largest first, so that it hides no smaller one.
+    coloured = [(one, _colour(i)) for i, one in enumerate(objects)]
+    coloured.sort(key=lambda pair: -pair[0]["bbox"][2] * pair[0]["bbox"][3])
+    for one, colour in coloured:
+        if one.get("segmentation"):
+            _tint(picture, _as_rle(one["segmentation"], photo.size), colour, zoom)
+
+    pen, line = ImageDraw.Draw(picture), max(round(max(picture.size) / 400), 1)
+    font = _font(5 * line + 4)
+    for one, colour in coloured:
+        x, y, width, height = (value * zoom for value in one["bbox"])
+        pen.rectangle((x, y, x + width, y + height), outline=colour, width=line)
+        for u, v, score in np.reshape(one.get("keypoints", ()), (-1, 3)) * (zoom, zoom, 1):
+            if score > _KEYPOINT_SCORE:
+                pen.ellipse((u - 2 * line, v - 2 * line, u + 2 * line, v + 2 * line), fill=colour)
+        text = one["category_name"] + (f" {one['score']:.0%}" if "score" in one else "")
+        text += " (crowd)" if one.get("iscrowd") else ""
+        *_, right, bottom = pen.textbbox((2 * line, line), text, font)
+        x, y = max(min(x, picture.width - right), 0), max(y - bottom, 0)
+        pen.rectangle((x, y, x + right, y + bottom), fill=colour)
+        pen.text((x + line, y), text, "black", font)
+    return picture
 
 
-def _canvas(file_name: str, class_names: Sequence[str]) -> Visualizer:
-    image = np.asarray(read_image(file_name, "RGB"))
-    # matplotlib would read a name with two dollar signs as a formula.
-    metadata = Metadata(thing_classes=[name.replace("$", r"\$") for name in class_names])
-    return Visualizer(image, metadata, scale=max(_LONG_SIDE / max(image.shape), 1))
+def draw_samples(dataset: Dataset, folder: Path, count: int) -> None:
+    """Save some of a dataset's images with their labels."""
+    for number, photo in enumerate(dataset.samples(count), 1):
+        labels = [
+            {**one, "category_name": dataset.class_names[one["category_id"]]}
+            for one in photo.record()["annotations"]
+        ]
+        picture = draw_objects(as_photo(photo.path), labels)
+        picture.save(folder / f"{number:02}_{Path(photo.path).stem}.jpg", quality=90)
+
+
+def draw_map(photo: Image.Image, values: np.ndarray, low: float, high: float) -> Image.Image:
+    """A map (H, W) over a grey copy of the photo that it covers, dark at ``low``."""
+    colours = matplotlib.colormaps["inferno"]((values - low) / max(high - low, 1e-12), bytes=True)
+    size = _panel_size(photo)
+    heat = Image.fromarray(colours[..., :3]).resize(size, Image.Resampling.BILINEAR)
+    return Image.blend(photo.convert("L").resize(size).convert("RGB"), heat, 0.75)
+
+
+def side_by_side(panels: Sequence[tuple[str, Image.Image]], columns: int) -> Image.Image:
+    """Titled pictures of one photo, in a grid."""
+    (width, height), bar, gap = _panel_size(panels[0][1]), 32, 6
+    step = (max(width, _PANEL_SIDE // 2) + gap, height + bar)
+    sheet = Image.new(
+        "RGB", (columns * step[0] - gap, -(-len(panels) // columns) * step[1]), "white"
+    )
+    pen, font = ImageDraw.Draw(sheet), _font(17)
+    for i, (title, picture) in enumerate(panels):
+        x, y = i % columns * step[0], i // columns * step[1]
+        while font.getlength(title) > step[0] - 2 * gap:
+            title = "…" + title[2:]
+        pen.text((x + 2, y + 7), title, "black", font)
+        sheet.paste(picture.resize((width, height), reducing_gap=2), (x, y + bar))
+    return sheet
+
+
+def _panel_size(photo: Image.Image) -> tuple[int, int]:
+    scale = _PANEL_SIDE / max(photo.size)
+    return max(round(photo.width * scale), 1), max(round(photo.height * scale), 1)
+
+
+def _as_rle(mask: Any, size: tuple[int, int]) -> dict[str, Any]:
+    if isinstance(mask, list):
+        return mask_util.merge(mask_util.frPyObjects(mask, *size[::-1]))
+    return mask_util.frPyObjects(mask, *size[::-1]) if isinstance(mask["counts"], list) else mask
+
+
+def _tint(picture: Image.Image, rle: dict[str, Any], colour: tuple[int, ...], zoom: int) -> None:
+    x, y, width, height = map(int, mask_util.toBbox(rle))
+    if width and height:
+        stencil = Image.fromarray(
+            mask_util.decode(rle)[y : y + height, x : x + width] * _MASK_OPACITY
+        )
+        picture.paste(colour, (x * zoom, y * zoom), stencil.resize((width * zoom, height * zoom)))
+
+
+def _colour(index: int) -> tuple[int, ...]:
+    """Light enough for black text. Steps of the golden ratio keep neighbouring hues apart."""
+    return tuple(round(255 * c) for c in colorsys.hsv_to_rgb((0.3 + 0.618 * index) % 1, 0.65, 1))
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    """Pillow's own font has only Latin letters."""
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)

@@ -17,6 +17,13 @@ _UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBo
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _FILES_PER_TASK = 16
 
+MAX_PIXELS = 256_000_000  # phones give up to 200 million
+# Pillow's default would refuse those photos. A limit that the program has chosen stands.
+if Image.MAX_IMAGE_PIXELS == 2**30 // 4 // 3:
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+
+ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
+
 
 class ImageHeader(NamedTuple):
     width: int  # upright: after the EXIF orientation is applied
@@ -26,15 +33,58 @@ class ImageHeader(NamedTuple):
 
 def read_image(path: str, image_format: str = "BGR") -> np.ndarray:
     """An upright 8-bit image (H, W, C) in one of detectron2's ``INPUT.FORMAT``s."""
+    return convert_PIL_to_numpy(as_photo(path), image_format)
+
+
+def as_photo(image: ImageSource) -> Image.Image:
+    """A path, a PIL image or a BGR array as an upright 8-bit RGB image."""
+    if isinstance(image, np.ndarray):
+        return _from_array(image)
+    if not isinstance(image, Image.Image | str | os.PathLike):
+        raise InputError(
+            f"The image is a {type(image).__name__}, but must be a path, a PIL image or an array."
+        )
+    name = "The PIL image" if isinstance(image, Image.Image) else os.path.expanduser(image)
     try:
-        with PathManager.open(path, "rb") as file, Image.open(file) as stored:
-            sixteen_bit = _is_sixteen_bit(stored)
-            image = ImageOps.exif_transpose(stored)
-            if sixteen_bit:  # Pillow's own conversion clips at 255
-                image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
-            return convert_PIL_to_numpy(image, image_format)
+        if isinstance(image, Image.Image):
+            return _decode(image)
+        with PathManager.open(name, "rb") as file, Image.open(file) as stored:
+            return _decode(stored)
     except _UNREADABLE as error:
-        raise InputError(f"{path} {_cause(error)}.") from None
+        raise InputError(f"{name} {_cause(error)}.") from None
+
+
+def _decode(stored: Image.Image) -> Image.Image:
+    _check_size(*stored.size)
+    sixteen_bit = _is_sixteen_bit(stored)
+    image = ImageOps.exif_transpose(stored)
+    if sixteen_bit:  # Pillow's own conversion clips at 255
+        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if array.dtype != np.uint8:
+        raise InputError(f"The array is {array.dtype}, but must be uint8, with values in 0..255.")
+    if not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] == 3)):
+        raise InputError(
+            f"The array's shape is {array.shape}, but must be (H, W, 3) in BGR order, or (H, W). "
+            "Give several images as a list."
+        )
+    try:
+        _check_size(*array.shape[1::-1])
+    except ValueError as error:
+        raise InputError(f"The array {_cause(error)}.") from None
+    return (
+        Image.fromarray(array).convert("RGB")
+        if array.ndim == 2
+        else Image.fromarray(array[..., ::-1])
+    )
+
+
+def _check_size(width: int, height: int) -> None:
+    if not 0 < width * height <= MAX_PIXELS:
+        raise ValueError(f"it has {width}x{height} pixels, but must have from 1 to {MAX_PIXELS:,}")
 
 
 def inspect_images(paths: Sequence[str], decode: bool) -> list[ImageHeader | str]:
@@ -58,6 +108,7 @@ def inspect_images(paths: Sequence[str], decode: bool) -> list[ImageHeader | str
 def _inspect(path: str, decode: bool) -> ImageHeader | str:
     try:
         with open(path, "rb") as file, Image.open(file) as image:
+            _check_size(*image.size)
             _is_sixteen_bit(image)
             width, height = _stored_size(image)
             orientation = _orientation(image, decode)

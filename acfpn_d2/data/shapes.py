@@ -20,7 +20,7 @@ def write_shapes(folder: Path, split: str, count: int, seed: int) -> Path:
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
     for image_id in range(1, count + 1):
-        picture, objects = _scene(rng)
+        picture, objects = scene(rng)
         name = f"{image_id:04}.png"
         picture.save(folder / split / name)
         images.append({"id": image_id, "file_name": name, "width": _SIDE, "height": _SIDE})
@@ -46,7 +46,8 @@ def write_shapes(folder: Path, split: str, count: int, seed: int) -> Path:
     return json_file
 
 
-def _scene(rng: np.random.Generator) -> tuple[Image.Image, list[tuple[int, np.ndarray]]]:
+def scene(rng: np.random.Generator) -> tuple[Image.Image, list[tuple[int, np.ndarray]]]:
+    """One image, and each of its objects' category id and mask."""
     ground = Image.fromarray(rng.integers(10, 100, (6, 6, 3), dtype=np.uint8))
     pixels = np.array(ground.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC), dtype=float)
     objects: list[tuple[int, np.ndarray]] = []

@@ -1,5 +1,6 @@
-"""Training, evaluation, weights and checkpoints."""
+"""Training, evaluation, prediction, weights and checkpoints."""
 
+from .predictor import Predictor
 from .trainer import Trainer
 
-__all__ = ["Trainer"]
+__all__ = ["Predictor", "Trainer"]

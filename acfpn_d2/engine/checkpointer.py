@@ -7,6 +7,7 @@ from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import CfgNode
 from torch import nn
 
+from .datasets import model_class_ids
 from .loading import load_for_training, non_finite
 from .run_folder import BEST, RunFolder
 from .weights import FORMAT_VERSION, read_weights
@@ -31,6 +32,7 @@ class Checkpointer(DetectionCheckpointer):
             "model": state,
             "config": self.cfg.dump(),
             "class_names": list(self.cfg.MODEL.CLASS_NAMES),
+            "class_ids": model_class_ids(self.cfg),
             **extras,
         }
         if name != BEST:  # nobody resumes from it, and the optimizer would double its size

@@ -1,15 +1,14 @@
 """Reading a config file and ``KEY VALUE`` pairs, and noting which of them set which key."""
 
-import difflib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from detectron2.config import CfgNode
 
-from ..config import assign, default_config, flatten
+from ..config import assign, default_config, find_config, flatten, require_known
 from ..errors import InputError
 
 
@@ -22,7 +21,13 @@ def read_config(
         extra: more values from the command line, already parsed.
     """
     cfg = default_config()
-    layers = _merge_file(cfg, Path(config_file)) if config_file else []
+    layers = []
+    if config_file:
+        file = Path(config_file).expanduser()
+        # Not a folder: a run's OUTPUT_DIR is often named after its config.
+        layers = _merge_file(
+            cfg, file if file.exists() and not file.is_dir() else find_config(config_file)
+        )
     if len(pairs) % 2:
         raise InputError(
             f"Settings come as KEY VALUE pairs, but one is cut short in {list(pairs)}."
@@ -40,7 +45,7 @@ def _merge_file(cfg: CfgNode, file: Path) -> list[dict[str, Any]]:
     try:
         layers = _layers(file)
         for layer in layers:
-            _require_known(cfg, layer, f"{file}: ")
+            require_known(cfg, layer, f"{file}: ")
         cfg.merge_from_file(str(file), allow_unsafe=False)
     except InputError:
         raise
@@ -60,7 +65,7 @@ def _layers(file: Path) -> list[dict[str, Any]]:
 
 
 def _merge_pair(cfg: CfgNode, key: str, text: str) -> None:
-    _require_known(cfg, [key])
+    require_known(cfg, [key])
     current = flatten(cfg)[key]
     if isinstance(current, str):  # yacs would take a folder named 2024 for a number
         assign(cfg, {key: "" if text in ("''", '""') else text})
@@ -69,12 +74,3 @@ def _merge_pair(cfg: CfgNode, key: str, text: str) -> None:
         cfg.merge_from_list([key, float(text) if isinstance(current, float) else text])
     except ValueError:
         raise InputError(f"{key} is {text!r}, but must be a value like {current!r}.") from None
-
-
-def _require_known(cfg: CfgNode, keys: Iterable[str], where: str = "") -> None:
-    known = flatten(cfg)
-    for key in keys:
-        if key not in known:
-            near = difflib.get_close_matches(key, list(known), n=1)
-            hint = f" Did you mean {near[0]}?" if near else ""
-            raise InputError(f"{where}{key} is not a setting.{hint}")

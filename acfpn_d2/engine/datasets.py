@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
@@ -15,6 +16,7 @@ from ..data.catalog import register_dataset
 from ..data.summary import crowded_images, headline, untrainable_classes
 from ..errors import InputError
 from ..modeling.detectors import head_key
+from .weights import Weights
 
 logger = logging.getLogger(__name__)
 
@@ -87,6 +89,32 @@ def model_class_names(cfg: CfgNode) -> list[str]:
         return list(cfg.MODEL.CLASS_NAMES)
     names = class_names_of(cfg.DATASETS.TRAIN[0])
     return names if len(names) == flatten(cfg)[head_key(cfg, "NUM_CLASSES")] else []
+
+
+def model_class_ids(cfg: CfgNode) -> list[Any] | None:
+    """The id that the first training set gives each of the model's classes."""
+    if not cfg.DATASETS.TRAIN:
+        return None
+    by_name = _ids_by_name(name := cfg.DATASETS.TRAIN[0])
+    own = dataset.own_category_ids if (dataset := registered_dataset(name)) else {}
+    ids: list[Any] = [by_name.get(one) for one in cfg.MODEL.CLASS_NAMES]
+    return [own.get(one, one) for one in ids] if ids and None not in ids else None
+
+
+def class_ids_of_checkpoint(weights: Weights) -> list[Any] | None:
+    """Release 0.1 stored none, but COCO's are known."""
+    coco = _ids_by_name("coco_2017_train")
+    if "class_ids" not in weights.extras and weights.extras["class_names"] == list(coco):
+        return list(coco.values())
+    return weights.extras.get("class_ids")
+
+
+def _ids_by_name(dataset_name: str) -> dict[str, Any]:
+    names = class_names_of(dataset_name)
+    indices = MetadataCatalog.get(dataset_name).get("thing_dataset_id_to_contiguous_id")
+    # Plain ints: a checkpoint with numpy's would not open without running code.
+    ids = {index: int(id_) for id_, index in (indices or {}).items()}
+    return {name: ids.get(index, index) for index, name in enumerate(names)}
 
 
 def check_train_set(cfg: CfgNode, name: str) -> None:

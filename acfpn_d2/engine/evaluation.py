@@ -1,7 +1,5 @@
 """COCO's metrics, with the model's classes matched to the dataset's by name."""
 
-import contextlib
-import io
 import json
 import logging
 from pathlib import Path
@@ -15,6 +13,7 @@ from tabulate import tabulate
 
 from ..data import registered_dataset
 from .datasets import check_test_set, model_class_names, short_name
+from .scoring import score
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +23,7 @@ _CLASSES_SHOWN = 20
 
 
 class Evaluator(COCOEvaluator):
-    """``COCOEvaluator`` on pycocotools' own scoring, for a model with the config's classes."""
+    """``COCOEvaluator`` on faster scoring, for a model with the config's classes."""
 
     def __init__(self, cfg: CfgNode, dataset_name: str, output_dir: str) -> None:
         model_classes = model_class_names(cfg)
@@ -35,9 +34,9 @@ class Evaluator(COCOEvaluator):
             tasks=tuple(task for task, on in tasks.items() if on),
             output_dir=output_dir,
             max_dets_per_image=max(cfg.TEST.DETECTIONS_PER_IMAGE, 100),
-            use_fast_impl=False,
             kpt_oks_sigmas=cfg.TEST.KEYPOINT_OKS_SIGMAS,
         )
+        self._do_evaluation: bool
         self._dataset = registered_dataset(dataset_name)
         self._results_file = Path(output_dir, _RESULTS_FILE)
         own_classes = MetadataCatalog.get(dataset_name).thing_classes
@@ -57,13 +56,24 @@ class Evaluator(COCOEvaluator):
         # A class that the dataset doesn't list has no id there, and bears on no score.
         return {**output, "instances": instances[instances.pred_classes >= 0]}
 
-    def _eval_predictions(self, *args: Any, **kwargs: Any) -> None:
-        with contextlib.redirect_stdout(io.StringIO()) as chatter:
-            super()._eval_predictions(*args, **kwargs)
-        self._logger.info(chatter.getvalue())
+    def _eval_predictions(self, predictions: list[dict[str, Any]], img_ids: Any = None) -> None:
+        # The stock method gives the rows the dataset's ids and saves them. Its scoring is skipped.
+        has_labels, self._do_evaluation = self._do_evaluation, False
+        try:
+            super()._eval_predictions(predictions, img_ids)
+        finally:
+            self._do_evaluation = has_labels
         self._restore_own_ids()
-        if not self._do_evaluation:
+        if not has_labels:
             logger.info(f"There are no labels to score. The detections are in {self._results_file}")
+            return
+        rows = [row for image in predictions for row in image["instances"]]
+        options = self._max_dets_per_image[-1], self._kpt_oks_sigmas, img_ids
+        for task in sorted(self._tasks):
+            scores = score(self._coco_api.dataset, rows, task, *options) if rows else None
+            self._results[task] = self._derive_coco_results(
+                scores, task, self._metadata.thing_classes
+            )
 
     def _restore_own_ids(self) -> None:
         if self._dataset is None:

@@ -85,7 +85,7 @@ def _read_config(job: Job) -> tuple[CfgNode, list[dict[str, Any]]]:
         cfg, layers = read_config(str(stored), job.pairs, job.data)
         cfg.OUTPUT_DIR = str(stored.parent)
     elif not job.config_file and not job.eval_only:
-        raise InputError("Give --config-file, such as configs/mask_rcnn_acfpn_R50.yaml.")
+        raise InputError("Give --config-file, such as mask_rcnn_acfpn_R50.")
     # Absolute: yacs could not read back a folder named 2024 from the saved config.
     cfg.OUTPUT_DIR = str(Path(cfg.OUTPUT_DIR).expanduser().absolute())
     if "DATASETS.TRAIN" in job.data and "DATASETS.TEST" not in layers[-1]:

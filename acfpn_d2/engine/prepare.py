@@ -46,6 +46,16 @@ def update(cfg: CfgNode, values: Mapping[str, Any], why: str, pinned: Collection
 
 
 def choose_device(cfg: CfgNode, pinned: Collection[str] = ()) -> None:
+    try:
+        device = torch.device(cfg.MODEL.DEVICE)
+    except RuntimeError:
+        raise InputError(
+            f"MODEL.DEVICE is {cfg.MODEL.DEVICE!r}, but must be like cpu or cuda:0."
+        ) from None
+    if device.type == "cuda" and 0 < torch.cuda.device_count() <= (device.index or 0):
+        raise InputError(
+            f"MODEL.DEVICE is {device}, but there are {torch.cuda.device_count()} GPUs."
+        )
     if cfg.MODEL.DEVICE.startswith("cuda") and not torch.cuda.is_available():
         why = "No GPU was found, so this runs on the CPU"
         update(cfg, {"MODEL.DEVICE": "cpu"}, why, pinned)
@@ -114,7 +124,21 @@ def prepare_evaluation(cfg: CfgNode, pinned: Collection[str] = ()) -> None:
     _check_test_sets(cfg)
 
 
-def _adopt_model_settings(cfg: CfgNode, weights: Weights, pinned: Collection[str]) -> None:
+def prepare_prediction(cfg: CfgNode, weights: Weights, pinned: Collection[str] = ()) -> None:
+    """Complete ``cfg`` in place, from the checkpoint alone."""
+    if not weights.is_ours:
+        raise InputError(
+            f"{weights.source} holds no config, so its model is unknown. Give a checkpoint that "
+            "train_net.py or acfpn_d2.Trainer saved, such as a run's model_final.pth."
+        )
+    choose_device(cfg, pinned)
+    _adopt_model_settings(cfg, weights, pinned, quiet=True)
+    _check_tasks(cfg)
+
+
+def _adopt_model_settings(
+    cfg: CfgNode, weights: Weights, pinned: Collection[str], quiet: bool = False
+) -> None:
     current = flatten(cfg)
     stored = {key: value for key, value in weights.settings.items() if _MODEL_SETTING.match(key)}
     if lacking := [key for key, value in stored.items() if key not in current and value is True]:
@@ -125,6 +149,8 @@ def _adopt_model_settings(cfg: CfgNode, weights: Weights, pinned: Collection[str
         for key, value in stored.items()
         if key in current and (key in tied or key not in pinned)
     }
+    if quiet:
+        assign(cfg, {key: value for key, value in adopted.items() if key not in pinned})
     update(cfg, adopted, "The checkpoint has", pinned)
 
 

@@ -11,6 +11,7 @@ from typing import IO, Any
 import torch
 
 from ..errors import InputError
+from ..paths import make_folder
 from .weights import read_weights
 
 FINAL = "model_final"
@@ -60,10 +61,7 @@ class RunFolder:
             )
 
     def create(self) -> None:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"OUTPUT_DIR {self.path} can't be made: {error.strerror}.") from None
+        make_folder(self.path, "OUTPUT_DIR")
 
     @contextmanager
     def lock(self) -> Iterator[None]:

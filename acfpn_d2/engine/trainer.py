@@ -33,6 +33,7 @@ from .hooks import EvaluateAndKeepBest, SaveAndStop
 from .loading import load_exactly
 from .logs import log_to_console_by_default
 from .prepare import prepare_training
+from .progress_plot import plot_progress
 from .resume import check_resumable
 from .signals import StopRequest, handling_stop_signals
 from .weights import read_weights
@@ -153,6 +154,8 @@ class Trainer(DefaultTrainer):
                 if self._stop.number:
                     self._stop.exit()
                 raise
+        if comm.is_main_process() and (self.checkpointer.folder.path / "metrics.json").exists():
+            plot_progress(self.checkpointer.folder.path)
         if self.cfg.TEST.EXPECTED_RESULTS and comm.is_main_process():
             verify_results(self.cfg, self.results)
         return self.results

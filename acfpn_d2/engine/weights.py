@@ -46,9 +46,9 @@ class Weights:
         return "acfpn_format" in self.extras
 
 
-def read_weights(source: str) -> Weights:
+def read_weights(source: str, role: str = "MODEL.WEIGHTS") -> Weights:
     """Read a checkpoint, a detectron2 or Caffe2 ``.pkl``, or a torchvision or timm ResNet."""
-    file = _download_from_hub(source) if source.startswith(_HUB) else _local_file(source)
+    file = _download_from_hub(source) if source.startswith(_HUB) else _local_file(source, role)
     try:
         content = _read_file(file)
     except InputError:
@@ -96,11 +96,11 @@ def _download_from_hub(source: str) -> Path:
     return Path(file)
 
 
-def _local_file(source: str) -> Path:
+def _local_file(source: str, role: str) -> Path:
     if "://" not in source:
         file = Path(source).expanduser()
         if not file.is_file():
-            raise InputError(f"MODEL.WEIGHTS is {source}, but there is no such file.")
+            raise InputError(f"{role} is {source}, but there is no such file.")
         return file
     try:
         return Path(PathManager.get_local_path(source))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from detectron2.modeling import Backbone
-from torch import Tensor, nn
+from torch import Tensor
 
 from .am import AttentionGuidedModule
 from .cem import ContextExtractionModule
@@ -32,8 +32,8 @@ class ACFPN(Pyramid):
         bottom_up: Backbone,
         in_features: Sequence[str] | None = None,
         out_channels: int = 256,
-        cem: nn.Module | None = None,
-        am: nn.Module | None = None,
+        cem: Any = None,
+        am: Any = None,
         *,
         ramp_steps: int = 1000,
         **options: Any,

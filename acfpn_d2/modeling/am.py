@@ -61,8 +61,14 @@ class AttentionGuidedModule(nn.Module):
 
     def forward(self, context: Tensor, c5: Tensor) -> Tensor:
         """Both gates weigh one value map. context (B, C, H, W), c5 (B, C5, H, W)."""
+        return self.weigh(context, [*self.gates(context, c5).values()])
+
+    def gates(self, context: Tensor, c5: Tensor) -> dict[str, Tensor]:
+        """Those that are on, each (B, 1, H, W)."""
+        sources = (("cxam", self.cxam, context), ("cnam", self.cnam, c5))
+        return {name: gate(source) for name, gate, source in sources if gate is not None}
+
+    def weigh(self, context: Tensor, gates: list[Tensor]) -> Tensor:
         if self.value is None:
             return context
-        sources = ((self.cxam, context), (self.cnam, c5))
-        gates = sum(gate(source) for gate, source in sources if gate is not None)
-        return (context + self.value(context) * gates).to(context.dtype)
+        return (context + self.value(context) * sum(gates)).to(context.dtype)

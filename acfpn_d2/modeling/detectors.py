@@ -156,3 +156,10 @@ def is_a(cfg: CfgNode, *detectors: type) -> bool:
 def head_key(cfg: CfgNode, name: str) -> str:
     """The full key of ``NUM_CLASSES`` or ``SCORE_THRESH_TEST``. RetinaNet has its own."""
     return f"MODEL.{'RETINANET' if is_a(cfg, RetinaNet) else 'ROI_HEADS'}.{name}"
+
+
+def set_threshold(model: nn.Module, threshold: Any) -> None:
+    """Change a built detector's ``SCORE_THRESH_TEST``."""
+    for module in model.modules():
+        if hasattr(module, "test_score_thresh"):
+            module.test_score_thresh = threshold

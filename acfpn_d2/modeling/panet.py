@@ -51,12 +51,14 @@ class BottomUpPath(nn.Module):
 class AllLevelPooler(nn.Module):
     """Aligns every region on each of a ``ROIPooler``'s levels: a list of (R, C, S, S)."""
 
+    regions = staticmethod(convert_boxes_to_pooler_format)
+
     def __init__(self, pooler: ROIPooler) -> None:
         super().__init__()
         self.level_poolers = pooler.level_poolers
 
     def forward(self, levels: list[Tensor], boxes: list[Boxes]) -> list[Tensor]:
-        regions = convert_boxes_to_pooler_format(boxes)
+        regions = self.regions(boxes)
         return [pool(x, regions) for pool, x in zip(self.level_poolers, levels, strict=True)]
 
 

@@ -1,14 +1,25 @@
-"""The ``acfpn`` command. Each subcommand's module has ``add_arguments`` and ``run``."""
+"""The ``acfpn`` command. Each subcommand's module has ``add_arguments`` and ``run``.
+
+It stands beside ``acfpn_d2``, which loads torch as it is imported. Only ``run`` imports that, so
+that ``--help`` and a mistyped flag are answered at once.
+"""
 
 import argparse
+import os
 import signal
+import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
-from ..errors import exiting_on_input_error
-from . import check_data, demo, train
+from . import check_data, demo, export, predict, train
 
-_COMMANDS = {"train": train, "demo": demo, "check-data": check_data}
+_COMMANDS = {
+    "train": train,
+    "predict": predict,
+    "export": export,
+    "demo": demo,
+    "check-data": check_data,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -30,7 +41,13 @@ def train_main(argv: Sequence[str] | None = None) -> None:
 
 
 def _run(command: ModuleType, args: argparse.Namespace) -> None:
+    # Huge pages spare each large map thousands of page faults. torch reads this once, as it starts.
+    if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    warnings.filterwarnings("ignore", "torch.meshgrid")  # detectron2's call, which users can't mend
     try:
+        from acfpn_d2.errors import exiting_on_input_error
+
         with exiting_on_input_error():
             command.run(args)
     except KeyboardInterrupt:

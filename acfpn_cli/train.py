@@ -4,14 +4,15 @@ import argparse
 import math
 from typing import Any
 
-from ..engine.job import Job, run_job
-from ..engine.launch import Cluster
-from ..paths import absolute
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--config-file", default="", metavar="YAML", help="such as one from configs/")
+    add(
+        "--config-file",
+        default="",
+        metavar="YAML",
+        help="a file, or a name like mask_rcnn_acfpn_R50",
+    )
     add("--train-data", metavar="JSON", help="a COCO file to train on")
     add("--val-data", metavar="JSON", help="a COCO file to score on")
     add("--train-images", metavar="DIR", help="the images of --train-data, if not in a usual place")
@@ -27,6 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from acfpn_d2.engine.job import Job, run_job
+    from acfpn_d2.engine.launch import Cluster
+    from acfpn_d2.paths import absolute
+
     data: dict[str, Any] = {}
     for split, json_file, images in (
         ("TRAIN", args.train_data, args.train_images),

@@ -3,11 +3,6 @@
 import argparse
 from pathlib import Path
 
-from ..data import Dataset, read_coco
-from ..data.summary import class_table, crowded_images, headline, untrainable_classes
-from ..errors import InputError
-from ..paths import is_free
-
 _DEFAULT_DETECTIONS = 100
 
 
@@ -22,8 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.draw and not is_free(args.draw):
-        raise InputError(f"--draw {args.draw} is in use. Give a new or empty folder.")
+    from acfpn_d2.data import read_coco
+    from acfpn_d2.data.drawing import draw_samples
+    from acfpn_d2.data.summary import class_table, crowded_images, headline, untrainable_classes
+    from acfpn_d2.paths import make_folder, require_free
+
+    if args.draw:
+        require_free(args.draw, "--draw")
     dataset = read_coco(args.json_file, args.images, masks=args.masks, decode=not args.quick)
     print(f"{headline(dataset)}\n\n{class_table(dataset)}\n")
     source = dataset.json_file.name
@@ -35,17 +35,8 @@ def run(args: argparse.Namespace) -> None:
     for findings in filter(None, doubts):
         print(f"Warning: {findings.render(source)}")
     if args.draw:
-        _draw(dataset, args.draw, args.samples)
+        make_folder(args.draw, "--draw")
+        draw_samples(dataset, args.draw, args.samples)
+        print(f"The pictures are in {args.draw}")
     use = "training and evaluation" if dataset.object_count else "prediction; it has no labels"
     print(f"{source} is ready for {use}.")
-
-
-def _draw(dataset: Dataset, folder: Path, count: int) -> None:
-    from ..data.drawing import draw_labels  # matplotlib is slow to import
-
-    folder.mkdir(parents=True, exist_ok=True)
-    photos = dataset.samples(count)
-    for number, photo in enumerate(photos, 1):
-        path = folder / f"{number:02}_{Path(photo.path).stem}.jpg"
-        draw_labels(photo.record(), dataset.class_names, path)
-    print(f"The pictures are in {folder}")

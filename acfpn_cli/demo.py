@@ -1,0 +1,49 @@
+"""Train a small AC-FPN Mask R-CNN on generated shapes, score it, and draw its detections."""
+
+import argparse
+from itertools import count
+from pathlib import Path
+
+_TRAIN_IMAGES, _VAL_IMAGES, _PICTURES = 600, 50, 6
+_SHOWN_SCORE = 0.5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--output", default="output/demo", metavar="DIR", help="a number is added if it is in use")
+    add("opts", nargs="*", metavar="KEY VALUE", help="settings, such as SOLVER.MAX_ITER 100")
+
+
+def run(args: argparse.Namespace) -> None:
+    from acfpn_d2 import Predictor
+    from acfpn_d2.config import find_config
+    from acfpn_d2.data.media import find_sources
+    from acfpn_d2.data.shapes import write_shapes
+    from acfpn_d2.engine.job import Job, run_job
+    from acfpn_d2.engine.prediction_job import PredictionJob
+    from acfpn_d2.engine.run_folder import FINAL, RunFolder
+    from acfpn_d2.paths import is_free, make_folder
+
+    wanted = Path(args.output).expanduser().absolute()
+    names = (wanted.with_name(f"{wanted.name}-{n}") if n > 1 else wanted for n in count(1))
+    make_folder(folder := next(filter(is_free, names)), "--output")
+    print(f"Generating {_TRAIN_IMAGES} training and {_VAL_IMAGES} held-out images in {folder}")
+    data = {
+        "DATASETS.TRAIN": (str(write_shapes(folder / "data", "train", _TRAIN_IMAGES, seed=0)),),
+        "DATASETS.TEST": (str(write_shapes(folder / "data", "val", _VAL_IMAGES, seed=1)),),
+        "OUTPUT_DIR": str(folder),
+    }
+    results = run_job(Job(str(find_config("demo")), args.opts, data))
+
+    checkpoint, pictures = RunFolder(str(folder)).checkpoint(FINAL), folder / "pictures"
+    pictures.mkdir()
+    job = PredictionJob(
+        [("", Predictor.from_checkpoint(checkpoint, threshold=_SHOWN_SCORE))], pictures
+    )
+    job.run(find_sources([str(folder / "data" / "val")], [])[:_PICTURES])
+    box, mask = results["bbox"], results["segm"]
+    print(
+        f"Held-out box AP {box['AP']:.1f} (AP50 {box['AP50']:.1f}), "
+        f"mask AP {mask['AP']:.1f} (AP50 {mask['AP50']:.1f})\n"
+        f"Pictures: {pictures}\nThe model, for `acfpn predict` and `acfpn export`: {checkpoint}"
+    )

@@ -1,0 +1,47 @@
+"""Detect objects in images and videos, and write pictures and predictions.json."""
+
+import argparse
+from pathlib import Path
+
+from .model_options import add_model_arguments, model_options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help="an image, a video, or a folder of them")
+    add("--output", required=True, metavar="DIR", help="a new or empty folder")
+    add("--device", help="such as cpu or cuda:1 (default: a GPU, if there is one)")
+    add("--attention", action="store_true", help="draw the context's responses and the gates")
+    add("--compare", metavar="CHECKPOINT", help="draw this model's detections alongside")
+    add("--no-pictures", action="store_true", help="write predictions.json alone")
+
+
+def run(args: argparse.Namespace) -> None:
+    from acfpn_d2 import InputError, Predictor
+    from acfpn_d2.data.media import find_sources
+    from acfpn_d2.engine.logs import console_log
+    from acfpn_d2.engine.prediction_job import RESULTS, PredictionJob
+    from acfpn_d2.paths import make_folder, require_free
+
+    if args.no_pictures and (args.attention or args.compare):
+        raise InputError("--attention and --compare only draw. Leave out --no-pictures.")
+    output = Path(args.output).expanduser()
+    require_free(output, "--output")
+    problems: list[str] = []
+    sources = find_sources(args.inputs, problems)
+    with console_log():
+        models = [
+            (path, Predictor.from_checkpoint(path, device=args.device, **model_options(args)))
+            for path in filter(None, (args.checkpoint, args.compare))
+        ]
+        if args.attention:
+            models[0][1].require_context()
+        if models[0][1].class_ids is None:
+            print("Warning: the checkpoint has no class ids, so category_id counts from 1.")
+        make_folder(output, "--output")
+        job = PredictionJob(models, output, args.attention, not args.no_pictures, problems)
+        job.run(sources)
+    print(f"{job.detections:,} detections in {job.images:,} images are in {output / RESULTS}")
+    if problems:
+        raise InputError("\n  ".join([f"{len(problems)} skipped or incomplete:", *problems]))

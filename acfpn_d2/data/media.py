@@ -1,0 +1,82 @@
+"""The images and videos that a command was given, and a name of its own for each one's picture."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from ..errors import InputError
+
+# With cameras' formats that Pillow may not read, so that those are reported and not passed over.
+_IMAGE = re.compile(
+    r"\.(jpe?g|jpe|jfif|mpo|png|bmp|tiff?|webp|gif|avif|jp2|jxl|p[pgn]m"
+    r"|hei[cf]|dng|cr[23]|nef|arw|raf|orf|rw2)$",
+    re.IGNORECASE,
+)
+_VIDEO = re.compile(r"\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|mts|wmv|flv|3gp)$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Source:
+    """``path`` is as the user gave it. ``picture`` is relative to the output folder."""
+
+    path: str
+    picture: PurePath
+
+    @property
+    def is_video(self) -> bool:
+        return self.picture.suffix == ".mp4"
+
+
+def find_sources(inputs: Iterable[str], problems: list[str]) -> list[Source]:
+    """Files as given, and folders' images and videos at any depth, in order of name, each once.
+
+    Args:
+        problems: gets a message for each input or folder that gives nothing.
+    """
+    sources: list[Source] = []
+    seen: set[str] = set()
+    taken: set[str] = set()
+    for given in map(os.path.expanduser, inputs):
+        found = [(given, os.path.basename(given))]
+        if os.path.isdir(given):
+            found = [(path, os.path.relpath(path, given)) for path in _walk(given, problems)]
+            if not found:
+                problems.append(f"{given} holds no images or videos.")
+        elif not os.path.exists(given):
+            problems.append(f"{given} does not exist.")
+            continue
+        for path, relative in found:
+            if (real := os.path.realpath(path)) not in seen:
+                seen.add(real)
+                sources.append(Source(path, _free_name(PurePath(relative), taken)))
+    if not sources:
+        raise InputError(" ".join(problems))
+    return sources
+
+
+def _walk(top: str, problems: list[str]) -> Iterator[str]:
+    def note(error: OSError) -> None:
+        problems.append(f"{error.filename} can't be read: {error.strerror}.")
+
+    visited = set()
+    for folder, folders, files in os.walk(top, onerror=note, followlinks=True):
+        if (real := os.path.realpath(folder)) in visited:  # a link back up
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        for name in sorted(files):
+            if not name.startswith(".") and (_IMAGE.search(name) or _VIDEO.search(name)):
+                yield os.path.join(folder, name)
+
+
+def _free_name(relative: PurePath, taken: set[str]) -> PurePath:
+    suffix = ".mp4" if _VIDEO.search(relative.name) else ".jpg"
+    name, number = relative.with_suffix(suffix), 1
+    while str(name).casefold() in taken:  # some file systems ignore case
+        number += 1
+        name = relative.with_name(f"{relative.stem}-{number}{suffix}")
+    taken.add(str(name).casefold())
+    return name

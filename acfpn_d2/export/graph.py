@@ -1,0 +1,139 @@
+"""A detector as a function of tensors, which traces to standard ONNX operators with no Loop."""
+
+import copy
+from typing import Any, cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from detectron2.config import CfgNode
+from detectron2.modeling import RetinaNet
+from detectron2.modeling.poolers import ROIPooler, assign_boxes_to_levels
+from detectron2.structures import Boxes, ImageList, Instances
+from PIL import Image
+from torch import Tensor, nn
+
+from ..modeling.detectors import set_threshold
+from ..modeling.layers import speed_up
+from ..modeling.panet import AllLevelPooler
+
+
+class DetectorGraph(nn.Module):
+    """An image (H, W, 3) in BGR uint8 and a threshold, to the tensors of ``output_names``."""
+
+    def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
+        super().__init__()
+        self.model: Any = copy.deepcopy(model)
+        speed_up(self.model)  # a baseline's stock ROIAlign too
+        for module in self.model.modules():
+            module.__class__ = _TRACEABLE.get(type(module), type(module))
+        self.rgb = cfg.INPUT.FORMAT == "RGB"
+        self.limits = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
+        self.results = ["boxes", "scores", "classes", *["masks"] * cfg.MODEL.MASK_ON]
+        self.levels = list(cast(Any, model).backbone.output_shape())
+        self.output_names = [*self.results, "resized", *self.levels]
+
+    def forward(self, image: Tensor, threshold: Tensor) -> tuple[Tensor, ...]:
+        model, own_size = self.model, _size(image.shape[:2])
+        set_threshold(model, threshold)
+        size = self._resized(own_size) if self.limits[0] else own_size
+        resized = _Resize.apply(image.permute(2, 0, 1)[None], size)
+        pixels = (resized.flip(1) if self.rgb else resized).float()
+        pixels = (pixels - model.pixel_mean) / model.pixel_std
+        unit = model.backbone.size_divisibility
+        below, right = (unit - size % unit) % unit
+        images = ImageList(F.pad(pixels, (0, right, 0, below)), [size.float()])
+
+        levels = model.backbone(images.tensor)
+        if isinstance(model, RetinaNet):
+            boxes, scores, classes = _retinanet(model, images, levels)
+        else:
+            proposals, _ = model.proposal_generator(images, levels)
+            boxes, scores, classes = _fields(model.roi_heads._forward_box(levels, proposals)[0])
+        results = [scores, classes]
+        if "masks" in self.results:
+            results.append(_masks(model.roi_heads, levels, boxes, classes))
+
+        # As detector_postprocess does.
+        corner = own_size.flip(0).repeat(2)
+        boxes = boxes * (corner.double() / size.flip(0).repeat(2).double()).float()
+        boxes = torch.minimum(boxes.clamp(min=0), corner.float())
+        keep = Boxes(boxes).nonempty().nonzero()[:, 0]
+        return *(x.index_select(0, keep) for x in (boxes, *results)), resized, *levels.values()
+
+    def _resized(self, size: Tensor) -> Tensor:
+        """``ResizeShortestEdge.get_output_shape``, with its rounding."""
+        short, long = (torch.tensor(limit, dtype=torch.float64) for limit in self.limits)
+        sides = size.double()
+        sides = sides * (short / sides.min())
+        sides = sides * torch.minimum(long / sides.max(), torch.ones_like(long))
+        return torch.maximum((sides + 0.5).long(), torch.ones_like(size))
+
+
+def _size(shape: Any) -> Tensor:
+    return torch.stack(shape) if torch.jit.is_tracing() else torch.tensor(shape)
+
+
+def _fields(found: Instances) -> tuple[Tensor, Tensor, Tensor]:
+    return found.pred_boxes.tensor, found.scores, found.pred_classes
+
+
+def _retinanet(model: Any, images: ImageList, levels: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    decode, limit = model._decode_per_level_predictions, model.test_topk_candidates
+    # detectron2 0.6 applies the limit in Python, so a trace with few candidates would lose it.
+    model._decode_per_level_predictions = lambda *args: decode(*args)[:limit]
+    features = [levels[name] for name in model.head_in_features]
+    found = model.forward_inference(images, features, model.head(features))[0]
+    del model._decode_per_level_predictions
+    return _fields(found)
+
+
+def _masks(heads: Any, levels: dict[str, Tensor], boxes: Tensor, classes: Tensor) -> Tensor:
+    # A spare box, as runtimes fail on an empty batch.
+    padded = Boxes(torch.cat([boxes, torch.tensor([[0.0, 0, 1, 1]])]))
+    pooled = heads.mask_pooler([levels[name] for name in heads.mask_in_features], [padded])
+    logits, count = heads.mask_head.layers(pooled), heads.mask_head.predictor.out_channels
+    rows = torch.arange(boxes.shape[0]) * count + (classes if count > 1 else 0)
+    return logits.flatten(0, 1).index_select(0, rows).sigmoid()
+
+
+class _Resize(torch.autograd.Function):
+    """Pillow's bilinear resize of (1, 3, H, W) uint8, which is ONNX's with antialiasing."""
+
+    @staticmethod
+    def forward(ctx: Any, pixels: Tensor, size: Tensor) -> Tensor:
+        image = Image.fromarray(pixels[0].permute(1, 2, 0).numpy())
+        resized = image.resize(tuple(size.tolist()[::-1]), Image.Resampling.BILINEAR)
+        return torch.from_numpy(np.array(resized)).permute(2, 0, 1)[None]
+
+    @staticmethod
+    def symbolic(g: Any, pixels: Any, size: Any) -> Any:
+        shape = g.op("Concat", g.op("Constant", value_t=torch.tensor([1, 3])), size, axis_i=0)
+        absent = g.op("prim::Constant").setType(torch.OptionalType.ofTensor())
+        options = {"mode_s": "linear", "antialias_i": 1, "exclude_outside_i": 1}
+        resized = g.op("Resize", pixels, absent, absent, shape, **options)
+        return resized.setType(pixels.type().with_sizes([1, 3, None, None]))
+
+
+def _regions(boxes: list[Boxes]) -> Tensor:
+    """Of the one image. The stock function exports as a Loop."""
+    return F.pad(boxes[0].tensor, (1, 0))
+
+
+class _OneImagePooler(ROIPooler):
+    def forward(self, levels: list[Tensor], boxes: list[Boxes]) -> Tensor:
+        canonical = self.canonical_box_size, self.canonical_level
+        assigned = assign_boxes_to_levels(boxes, self.min_level, self.max_level, *canonical)
+        members = [(assigned == i).nonzero()[:, 0] for i in range(len(levels))]
+        parts = zip(self.level_poolers, levels, members, strict=True)
+        pooled = torch.cat(
+            [pool(x, _regions(boxes).index_select(0, own)) for pool, x, own in parts]
+        )
+        return pooled.index_select(0, torch.cat(members).argsort())
+
+
+class _OneImageAllLevelPooler(AllLevelPooler):
+    regions = staticmethod(_regions)
+
+
+_TRACEABLE: dict[type, type] = {ROIPooler: _OneImagePooler, AllLevelPooler: _OneImageAllLevelPooler}
