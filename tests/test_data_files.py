@@ -133,7 +133,7 @@ def test_check_data_summarises_and_draws(coco, tmp_path, capsys):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "6 images, 12 objects, 3 classes" in lines[0]
     assert "007 4 3 3 0 0 1" in lines
-    assert [Image.open(path).width for path in (tmp_path / "seen").iterdir()] == [640, 640]
+    assert [Image.open(path).width for path in (tmp_path / "seen").iterdir()] == [480, 480]
     again = ["check-data", coco.save(), "--draw", tmp_path / "seen"]
     assert "in use" in refusal(capsys, again, main)
 

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.ops import roi_align
 
+from acfpn_d2 import ACFPNRCNN
 from acfpn_d2.data import Mapper
 from acfpn_d2.modeling.layers import SparseROIAlign, speed_up
 from acfpn_d2.modeling.precision import widen_predictions
@@ -69,9 +70,10 @@ def test_boxes_keep_their_precision_on_a_bf16_map(device):
     ("kernel", "stride", "dilation", "groups"),
     [(1, 1, 1, 1), (1, 2, 1, 1), (1, 1, 1, 2), (3, 1, 2, 1), (3, 2, 1, 2)],
 )
-def test_the_convolution_is_torchs(kernel, stride, dilation, groups, mixed, monkeypatch):
+@pytest.mark.parametrize("size", [(5, 7), (1, 2)])
+def test_the_convolution_is_torchs(size, kernel, stride, dilation, groups, mixed, monkeypatch):
     monkeypatch.setattr(conv, "_SLOW_WEIGHT_GRADIENT", mixed)
-    inputs = [leaf(2, 4, 5, 7), leaf(6, 4 // groups, kernel, kernel), leaf(6)]
+    inputs = [leaf(2, 4, *size), leaf(6, 4 // groups, kernel, kernel), leaf(6)]
     geometry = ((stride,) * 2, (kernel // 2 * dilation,) * 2, (dilation,) * 2, groups)
     actual = channels_last_conv(*inputs, geometry)
     assert_same_values_and_gradients(actual, F.conv2d(*inputs, *geometry), inputs)
@@ -148,3 +150,16 @@ def test_checkpoints_and_a_lone_backbones_levels_have_the_stock_layout():
     assert all(x.is_contiguous() for x in build_model(tiny_config()).state_dict().values())
     levels = build_backbone(tiny_config())(torch.randn(2, 3, 64, 64))
     assert all(x.is_contiguous() for x in levels.values())
+
+
+class ViewingHead(StandardRPNHead):
+    def forward(self, features):
+        assert all(x.view(len(x), -1).isfinite().all() for x in (*features, self.conv(features[0])))
+        return super().forward(features)
+
+
+def test_other_peoples_modules_get_the_stock_layout():
+    parts = ACFPNRCNN.from_config(tiny_config())
+    parts["proposal_generator"].rpn_head.__class__ = ViewingHead
+    with torch.no_grad():
+        assert len(ACFPNRCNN(**parts).eval()([{"image": torch.rand(3, 64, 64)}])[0]["instances"])

@@ -151,7 +151,7 @@ def test_coco_is_found_under_detectron2_datasets_and_the_console_is_short(coco, 
         (["--num-gpus", 3], ["SOLVER.IMS_PER_BATCH", 4], "multiple of the number of processes"),
         (["--num-machines", 2], [], "--dist-url"),
         (["--val-data", "absent.json"], [], "absent.json: No such file"),
-        (["--config-file", "absent.yaml"], [], "absent.yaml: No such file"),
+        (["--config-file", "absent.yaml"], [], "named absent.yaml"),
         (["--epochs", 2], ["SOLVER.MAX_ITER", 9], "--epochs and SOLVER.MAX_ITER"),
         ([], ["SOLVER.BASELR", 1], "Did you mean SOLVER.BASE_LR?"),
         ([], ["SOLVER.MAX_ITER", "many"], "SOLVER.MAX_ITER is 'many'"),
@@ -222,4 +222,4 @@ def test_the_demo_runs_twice(tmp_path, capsys, monkeypatch):
     for folder in ("demo", "demo-2"):
         main(["demo", "--output", str(tmp_path / "demo"), "SOLVER.MAX_ITER", "3"])
         assert "mask AP" in capsys.readouterr().out
-        assert len(list((tmp_path / folder / "pictures").glob("*.png"))) == 2
+        assert len(list((tmp_path / folder / "pictures").glob("*.jpg"))) == 2

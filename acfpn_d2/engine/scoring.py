@@ -26,16 +26,36 @@ def score(
     image_ids: Sequence[Any] | None = None,
 ) -> Scores:
     """AP, AP50, AP75 and AP by size, for a COCO file's content and result rows."""
-    # With a box, a mask's size would be the box's area.
-    rows = [{k: v for k, v in row.items() if k != "bbox" or task != "segm"} for row in rows]
-    labels = COCO({**truth, "annotations": [dict(one) for one in truth["annotations"]]})
+    # The library takes only small whole numbers as ids. Their order breaks ties, so it is kept.
+    image, category = (
+        {id_: number for number, id_ in enumerate(sorted({one["id"] for one in truth[kind]}), 1)}
+        for kind in ("images", "categories")
+    )
+
+    def renumbered(objects: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [
+            {**one, "image_id": image[one["image_id"]], "category_id": category[one["category_id"]]}
+            for one in objects
+            if one["category_id"] in category
+        ]
+
+    labels = COCO(
+        {
+            "images": [{**one, "id": image[one["id"]]} for one in truth["images"]],
+            "categories": [{**one, "id": category[one["id"]]} for one in truth["categories"]],
+            "annotations": renumbered([a for a in truth["annotations"] if a["image_id"] in image]),
+        }
+    )
+    rows = renumbered(rows)
+    for row in rows if task == "segm" else ():
+        del row["bbox"]  # or a mask's size would be its box's area
     scorer = COCOeval_faster(labels, labels.loadRes(rows), task, print_function=logger.debug)
     if task != "keypoints":
         scorer.params.maxDets = [max_detections]
     elif keypoint_sigmas:
         scorer.params.kpt_oks_sigmas = np.array(keypoint_sigmas)
     if image_ids is not None:
-        scorer.params.imgIds = list(image_ids)
+        scorer.params.imgIds = [image[id_] for id_ in image_ids]
     scorer.evaluate()
     scorer.accumulate()
 

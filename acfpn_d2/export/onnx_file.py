@@ -84,11 +84,7 @@ def _checked_model(predictor: Predictor, photo: Image.Image) -> bytes:
     threshold = flatten(cfg)[head_key(cfg, "SCORE_THRESH_TEST")]
     graph = DetectorGraph(cfg, predictor.model).eval()
     model = onnx.load_from_string(_trace(graph, photo, threshold_with_detections(predictor, photo)))
-    for node in model.graph.node:
-        # detectron2 splits its results by image, and the trace has frozen the one image's count.
-        if node.op_type == "Split" and len(node.output) == 1:
-            node.op_type = "Identity"
-            del node.input[1:], node.attribute[:]
+    _drop_splits_by_image(model.graph)
 
     # The threshold is an input and the maps are outputs, only for the comparison's sake.
     crops = [
@@ -122,6 +118,20 @@ def _trace(graph: DetectorGraph, photo: Image.Image, threshold: float) -> bytes:
             dynamo=False,  # detectron2's heads trace, but torch.export can't follow them
         )
         return buffer.getvalue()
+
+
+def _drop_splits_by_image(graph: Any) -> None:
+    """detectron2 splits its results by image, and the trace has frozen the one image's count."""
+    counts = set()
+    for node in graph.node:
+        if node.op_type == "Split" and len(node.output) == 1:
+            node.op_type = "Identity"
+            counts.update(node.input[1:])
+            del node.input[1:], node.attribute[:]
+    counts -= {name for node in graph.node for name in node.input}
+    for index in reversed(range(len(graph.node))):
+        if counts.intersection(graph.node[index].output):
+            del graph.node[index]
 
 
 def _metadata(predictor: Predictor, threshold: float) -> dict[str, str]:

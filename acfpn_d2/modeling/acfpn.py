@@ -42,7 +42,8 @@ class ACFPN(Pyramid):
         c5_channels = bottom_up.output_shape()[self.in_features[-1]].channels
         self.cem = ContextExtractionModule(c5_channels, out_channels) if cem is None else cem
         self.am = AttentionGuidedModule(out_channels, c5_channels) if am is None else am
-        speed_up(self)
+        speed_up(self.cem)
+        speed_up(self.am)
         self.ramp_steps = max(ramp_steps, 1)
         self.register_buffer("context_gain", torch.ones(()))
 

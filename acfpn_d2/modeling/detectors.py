@@ -42,11 +42,11 @@ class _Detector(nn.Module):
         if precision not in PRECISIONS:
             raise InputError(f"MODEL.PRECISION is {precision!r}, but must be one of {PRECISIONS}.")
         self.precision, self.compile_backbone = precision, compile_backbone
-        speed_up(self)
+        fast = {name: speed_up(part) for name, part in self.named_children()}
         if precision != "float32":
             widen_predictions(self)
         if isinstance(self.backbone, Pyramid):
-            self.backbone.channels_last = True
+            self.backbone.channels_last = all(fast[name] for name in fast.keys() - {"backbone"})
         if compile_backbone:
             self.backbone.compile(fullgraph=True)
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from detectron2 import layers
 from detectron2.modeling.proposal_generator import StandardRPNHead
+from detectron2.modeling.roi_heads import BaseKeypointRCNNHead
 from torch import Tensor, nn
 from torchvision.ops import deform_conv2d, roi_align
 
@@ -30,17 +31,23 @@ class FoldedConv2d(layers.Conv2d, ChannelsLastConv2d):
     def forward(self, x: Tensor) -> Tensor:
         if not recording() and x.numel() == 0:  # no regions: the stock layer checks its norm
             return super().forward(x)
-        weight, bias, norm = self.weight, self.bias, self.norm
-        if type(norm) is layers.FrozenBatchNorm2d and bias is None:
-            scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-            bias = norm.bias - norm.running_mean * scale
-            weight, norm = weight * scale.view(-1, 1, 1, 1), None
-        x = self._conv_forward(x, weight, bias)
-        if norm is not None:
-            x = norm(x)
+        if type(self.norm) is layers.FrozenBatchNorm2d and self.bias is None:
+            x = self._with_frozen_norm(x)
+        else:
+            x = self._conv_forward(x, self.weight, self.bias)
+            x = x if self.norm is None else self.norm(x)
         if type(self.activation) is nn.ReLU:
             return F.relu_(x)
         return x if self.activation is None else self.activation(x)
+
+    def _with_frozen_norm(self, x: Tensor) -> Tensor:
+        scale = self.norm.weight * (self.norm.running_var + self.norm.eps).rsqrt()
+        shift = self.norm.bias - self.norm.running_mean * scale
+        if recording() or x[:, 0].numel() > self.weight[0].numel():
+            return self._conv_forward(x, self.weight * scale.view(-1, 1, 1, 1), shift)
+        # A small map has fewer values to scale than the weights have.
+        x = self._conv_forward(x, self.weight, None)
+        return x.mul_(scale.view(-1, 1, 1)).add_(shift.view(-1, 1, 1))
 
 
 class SparseROIAlign(layers.ROIAlign):
@@ -75,10 +82,20 @@ _SUBCLASSES: dict[type, type] = {
 }
 
 
-def speed_up(model: nn.Module) -> None:
-    """Give each stock layer in ``model`` its faster class.
+_KNOWN_PACKAGES = ("torch.nn.", "detectron2.layers.", "detectron2.modeling.", "acfpn_d2.")
 
+
+def speed_up(part: nn.Module) -> bool:
+    """Give each stock layer in ``part`` its faster class, and say whether that was done.
+
+    A part with other people's modules is left alone: their ``view`` may not take channels-last.
     The objects stay, as detectron2's modules hold theirs in plain lists too.
     """
-    for module in model.modules():
+    modules = list(part.modules())
+    if not all(type(module).__module__.startswith(_KNOWN_PACKAGES) for module in modules):
+        return False
+    # The keypoint loss has such a view.
+    kept = {m for head in modules if isinstance(head, BaseKeypointRCNNHead) for m in head.modules()}
+    for module in set(modules) - kept:
         module.__class__ = _SUBCLASSES.get(type(module), type(module))
+    return True

@@ -97,7 +97,8 @@ class Pyramid(Backbone):
             f"p{first + i}" for i in range(len(shapes) + (top_block.num_levels if top_block else 0))
         ]
         self.register_buffer("settings", encode_settings(settings or {}))
-        speed_up(self)
+        for part in self.children():
+            speed_up(part)
 
     @property
     def size_divisibility(self) -> int:

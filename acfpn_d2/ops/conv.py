@@ -17,11 +17,15 @@ def channels_last_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, geometry: tuple[Any, ...] = _POINTWISE
 ) -> Tensor:
     """``conv2d``, channels-last. ``geometry`` is the stride, padding, dilation and groups."""
+    eager_cpu = not recording() and x.is_cpu
+    if eager_cpu and weight.shape[2] > 1 and 2 * x.numel() < weight.numel():
+        # Rearranging a small map is cheaper than rearranging the weights.
+        out = F.conv2d(x.contiguous(), weight, bias, *geometry)
+        return out.contiguous(memory_format=torch.channels_last)
     x = x.contiguous(memory_format=torch.channels_last)
     mixed = (
         _SLOW_WEIGHT_GRADIENT
-        and not recording()
-        and x.device.type == "cpu"
+        and eager_cpu
         and torch.is_grad_enabled()
         and weight.requires_grad
         and not isinstance(geometry[1], str)
