@@ -5,7 +5,7 @@ PYTHON := "$(ENV)/bin/python"
 # Packages in the user's site folder must not shadow the environment's.
 export PYTHONNOUSERSITE := 1
 
-.PHONY: env demo test lint bench models
+.PHONY: env demo test test-slow lint bench models
 
 env: $(STAMP)
 
@@ -19,6 +19,9 @@ demo: env
 
 test: env
 	$(PYTHON) -m pytest
+
+test-slow: env
+	$(PYTHON) -m pytest -m slow -s
 
 lint: env
 	"$(ENV)/bin/ruff" check .

@@ -42,6 +42,6 @@ def run(args: argparse.Namespace) -> None:
         make_folder(output, "--output")
         job = PredictionJob(models, output, args.attention, not args.no_pictures, problems)
         job.run(sources)
-    print(f"{job.detections:,} detections in {job.images:,} images are in {output / RESULTS}")
+    print(f"Wrote {output / RESULTS}. Images: {job.images:,}. Detections: {job.detections:,}.")
     if problems:
         raise InputError("\n  ".join([f"{len(problems)} skipped or incomplete:", *problems]))

@@ -101,7 +101,7 @@ def equalise(model, proposals, detections):
         if not predictor.training:
             scores = out[0].float().softmax(dim=1)[:, :-1].reshape(len(proposals), -1)
             best = scores.topk(CANDIDATES_PER_DETECTION * detections).values
-            predictor.test_score_thresh = best.min().item()
+            predictor.test_score_thresh = best.min().item() * (1 - 1e-6)
 
     return [
         model.proposal_generator.register_forward_hook(lambda _, __, out: (proposals, out[1])),

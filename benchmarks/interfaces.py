@@ -63,7 +63,7 @@ def main(argv=None):
         one = command_seconds(args, photos[:1], Path(scratch, "one"))
         rest = command_seconds(args, photos, Path(scratch, "all")) - one
         print(
-            f"After {one:.1f} s for its start and the first photo, acfpn predict takes {rest:.1f} s "
+            f"After {one:.1f} s for its start and one photo, acfpn predict takes {rest:.1f} s "
             f"for the other {len(photos) - 1}: {rest / sum(own[1:]):.2f} of the model's own time."
         )
         export_onnx(args.checkpoint, file := Path(scratch, "model.onnx"), **model_options(args))

@@ -10,10 +10,11 @@ from acfpn_d2.engine.config_files import read_config
 
 from .support import ROOT, start, tiny_config
 
+LONGER = {"SOLVER.MAX_ITER": 1500, "SOLVER.STEPS": [1300]}  # these tell the classes apart later
 DETECTORS = {
     "cascade_mask_rcnn_acfpn_R50": {},
-    "mask_panet_acfpn_R50": {},
-    "retinanet_acfpn_R50": {"MODEL.RETINANET.NUM_CONVS": 2},
+    "mask_panet_acfpn_R50": {"MODEL.ROI_MASK_HEAD.NORM": "BN", **LONGER},
+    "retinanet_acfpn_R50": {"MODEL.RETINANET.NUM_CONVS": 2, **LONGER},
     "baselines/faster_rcnn_detnet59": {},
 }
 

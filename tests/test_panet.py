@@ -120,6 +120,7 @@ def test_a_batch_without_objects_trains_every_parameter_and_an_image_may_have_no
     [
         ("ROI_BOX_HEAD.NUM_CONV", 0),
         ("ROI_MASK_HEAD.NUM_CONV", 1),
+        ("ROI_MASK_HEAD.CONV_DIM", 32),
         ("ROI_HEADS.NAME", "StandardROIHeads"),
     ],
 )

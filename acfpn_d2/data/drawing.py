@@ -34,7 +34,7 @@ def draw_objects(photo: Image.Image, objects: Iterable[Mapping[str, Any]]) -> Im
         if one.get("segmentation"):
             _tint(picture, _as_rle(one["segmentation"], photo.size), colour, zoom)
 
-    pen, line = ImageDraw.Draw(picture), max(round(max(picture.size) / 400), 1)
+    pen, line = ImageDraw.Draw(picture), max(round(max(picture.size) / 400), 2)
     font = _font(5 * line + 4)
     for one, colour in coloured:
         x, y, width, height = (value * zoom for value in one["bbox"])

@@ -30,7 +30,7 @@ def plot_progress(folder: Path) -> None:
             steps, values = zip(*sorted(series[name].items()), strict=True)
             label = "/".join(name.split("/")[-2:]).replace("$", r"\$")
             axes.plot(steps, values, "o-" if len(steps) < 15 else "-", label=label, clip_on=False)
-        axes.set(xlim=(0, None), **({"yscale": "log"} if title == "loss" else {"ylim": (0, None)}))
+        axes.set(xlim=(0, None), **({"yscale": "log"} if title == "loss" else {"ylim": (0, 100)}))
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     with atomic_write(folder / "progress.png") as file:

@@ -109,6 +109,10 @@ class PANetMaskHead(MaskRCNNConvUpsampleHead):
         if len(self.conv_norm_relus) < 2:
             raise InputError("PANetMaskHead needs a MODEL.ROI_MASK_HEAD.NUM_CONV of 2 or more.")
         channels = self.conv_norm_relus[-1].in_channels
+        if conv_norm == "GN" and channels % 64:  # the fusion halves it, and GroupNorm has 32 groups
+            raise InputError(
+                f"MODEL.ROI_MASK_HEAD.CONV_DIM is {channels}, but PANet's needs a multiple of 64."
+            )
         cells = input_shape.height * input_shape.width
         self.mask_fcn1 = self.conv_norm_relus[0] = LevelMax(self.mask_fcn1, levels)
         self.fusion = nn.Sequential(
