@@ -83,7 +83,7 @@ def assert_same_levels(compiled, eager, training):
 
 def test_the_backbone_compiles_as_one_graph_for_every_size(device, monkeypatch):
     counter, real = CompileCounterWithBackend("eager"), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda *a, **k: real(*a, **k, backend=counter))
+    monkeypatch.setattr(torch, "compile", lambda *a, options, **k: real(*a, **k, backend=counter))
     assert_same_levels(*compiled_and_eager(device), training=True)
     assert counter.frame_count == 1
     assert "acfpn.mean_sigmoid" in counter.graphs[0].code
