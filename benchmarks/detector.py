@@ -50,7 +50,8 @@ def build_models(args):
         load_for_training(model, weights)
     for path in ours.backbone.cem.paths:  # offsets of about a cell, so that sampling is irregular
         torch.nn.init.normal_(path.offset.weight, std=0.02)
-    models = {"stock FPN": fpn, "plain AC-FPN": plain.detector(cfg, ours), "ours": ours}
+    baseline = "stock FPN" if args.detector == "mask_rcnn" else "ours, without AC-FPN"
+    models = {baseline: fpn, "plain AC-FPN": plain.detector(cfg, ours), "ours": ours}
 
     if args.compile or args.precision != "float32":
         fast = {"MODEL.PRECISION": args.precision, "MODEL.COMPILE": args.compile}

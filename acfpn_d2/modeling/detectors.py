@@ -48,7 +48,7 @@ class _Detector(nn.Module):
         if isinstance(self.backbone, Pyramid):
             self.backbone.channels_last = all(fast[name] for name in fast.keys() - {"backbone"})
         if compile_backbone:
-            # The layouts are chosen already, and the compiler's choice would tie training to one size.
+            # The layouts are chosen already. The compiler's choice would tie training to one size.
             self.backbone.compile(fullgraph=True, options={"layout_optimization": False})
 
     @classmethod
