@@ -2,7 +2,7 @@
 
 python -m benchmarks.warm_start RUN_FOLDER
 
-The run is one of a baseline R-CNN, with --val-data. Its weights pass through the model zoo's format.
+The run is a baseline R-CNN's, with --val-data. Its weights pass through the model zoo's format.
 """
 
 import argparse
@@ -46,7 +46,6 @@ def main(argv=None):
             scores[name] = run_job(Job(pairs=pairs, data=data, eval_only=True))
     for name, tasks in scores.items():
         print(f"{name}: " + ", ".join(f"{task} AP {own['AP']:.2f}" for task, own in tasks.items()))
-    return scores
 
 
 if __name__ == "__main__":

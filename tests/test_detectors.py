@@ -149,6 +149,22 @@ def test_an_imagenet_resnet_fills_the_layers_that_it_shares(name, tmp_path):
     assert all((loaded[key].numpy() == state[key]).all() for key in shared)
 
 
+def test_deformable_stages_are_detectron2s():
+    pytest.importorskip("detectron2._C", exc_type=ImportError)
+    cfg = narrowed("cascade_mask_rcnn_acfpn_X152.yaml")
+    cfg.MODEL.RESNETS.DEPTH, cfg.MODEL.BACKBONE.FREEZE_AT = 50, 3
+    cfg.MODEL.RESNETS.NUM_GROUPS = 1  # the stock layer has no groups on the CPU
+    ours = randomise(build_backbone(cfg).bottom_up).double().eval()
+    cfg.MODEL.BACKBONE.NAME = "build_resnet_backbone"
+    stock = build_backbone(cfg).double().eval()
+    stock.load_state_dict(ours.state_dict())
+    trained = [[(n, p.requires_grad) for n, p in net.named_parameters()] for net in (ours, stock)]
+    assert trained[0] == trained[1]
+    images = torch.randn(1, 3, 32, 48, dtype=torch.float64)
+    with torch.no_grad():
+        torch.testing.assert_close(ours(images), stock(images), atol=1e-4, rtol=1e-4)
+
+
 def test_context_weights_are_not_dropped_in_silence(tmp_path):
     trained = build_model(narrowed("panet_acfpn_R50.yaml"))
     DetectionCheckpointer(trained, str(tmp_path)).save("trained")

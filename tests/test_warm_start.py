@@ -2,14 +2,16 @@
 
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
 
 from acfpn_cli import train_main
+from acfpn_d2.engine.job import run_job
 from benchmarks import compare, context_report, far_cue, warm_start
 
-from .support import TINY, CocoFile, load, narrowed, tiny_args
+from .support import TINY, CocoFile, detections, load, narrowed, tiny_args
 
 FPN = ["MODEL.BACKBONE.NAME", "build_resnet_fpn_backbone", "MODEL.RESNETS.RES5_DILATION", 1]
 
@@ -18,15 +20,24 @@ FPN = ["MODEL.BACKBONE.NAME", "build_resnet_fpn_backbone", "MODEL.RESNETS.RES5_D
 def fpn_run(tmp_path_factory):
     root = tmp_path_factory.mktemp("fpn")
     data = CocoFile(root / "set").save()
-    train_main(tiny_args(root / "run", data, *FPN, "SOLVER.MAX_ITER", 30, "SOLVER.STEPS", [25]))
+    train_main(tiny_args(root / "run", data, *FPN))
     return root / "run", data
 
 
-def test_before_any_step_the_undilated_model_scores_as_its_fpn(fpn_run):
-    fpn, undilated, _ = warm_start.main([str(fpn_run[0])]).values()
-    assert fpn["bbox"]["AP"] > 0
-    for task in ("bbox", "segm"):
-        assert undilated[task]["AP"] == pytest.approx(fpn[task]["AP"], abs=0.01)
+def test_before_any_step_the_undilated_model_detects_what_its_fpn_does(fpn_run, monkeypatch):
+    found = []
+
+    def run_and_note(job):
+        scores = run_job(job)
+        found.append(sorted(row["score"] for row in detections(Path(job.pairs[-1]))))
+        return scores
+
+    monkeypatch.setattr(warm_start, "run_job", run_and_note)
+    warm_start.main([str(fpn_run[0])])
+    fpn, undilated, dilated = found
+    assert len(fpn) > 0
+    assert undilated == pytest.approx(fpn, abs=1e-4)
+    assert dilated != pytest.approx(fpn, abs=1e-4)
 
 
 def test_a_zoo_checkpoint_takes_new_classes_and_a_resumed_ramp_goes_on(fpn_run, coco, tmp_path):

@@ -93,12 +93,12 @@ def model_class_names(cfg: CfgNode) -> list[str]:
 
 def model_class_ids(cfg: CfgNode) -> list[Any] | None:
     """The id that the first training set gives each of the model's classes."""
-    if not cfg.DATASETS.TRAIN:
+    if not (cfg.DATASETS.TRAIN and cfg.MODEL.CLASS_NAMES):
         return None
     by_name = _ids_by_name(name := cfg.DATASETS.TRAIN[0])
     own = dataset.own_category_ids if (dataset := registered_dataset(name)) else {}
     ids: list[Any] = [by_name.get(one) for one in cfg.MODEL.CLASS_NAMES]
-    return [own.get(one, one) for one in ids] if ids and None not in ids else None
+    return [own.get(one, one) for one in ids] if None not in ids else None
 
 
 def class_ids_of_checkpoint(weights: Weights) -> list[Any] | None:

@@ -7,12 +7,13 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, ResNet, build_resnet_backbone
 from detectron2.modeling.backbone.fpn import LastLevelP6P7
 
-from ..config import flatten
+from ..config import assign, flatten
 from ..errors import InputError
 from .acfpn import ACFPN
 from .am import AttentionGuidedModule
 from .cem import ContextExtractionModule
 from .checks import check_backbone_settings
+from .deformable import make_deformable
 from .detnet import DetNet
 from .panet import BottomUpPath
 from .pyramid import Pyramid
@@ -80,7 +81,13 @@ def trained_settings(values: dict[str, Any]) -> dict[str, Any]:
 
 def _resnet(cfg: CfgNode, input_shape: ShapeSpec) -> ResNet:
     check_backbone_settings(cfg)
-    return build_resnet_backbone(cfg, input_shape)
+    own, rigid = cfg.MODEL.RESNETS, cfg.clone()
+    assign(rigid, {"MODEL.RESNETS.DEFORM_ON_PER_STAGE": [False] * 4})
+    resnet = build_resnet_backbone(rigid, input_shape)
+    for stage, deformable in zip(resnet.stages, own.DEFORM_ON_PER_STAGE, strict=False):
+        if deformable:
+            make_deformable(stage, own.DEFORM_MODULATED, own.DEFORM_NUM_GROUPS)
+    return resnet
 
 
 def _bottom_up_path(cfg: CfgNode) -> BottomUpPath:

@@ -56,6 +56,7 @@ _RULES: dict[str, _Rule] = {
     ),
     "MODEL.RESNETS.DEPTH": _one_of(18, 34, 50, 101, 152),
     "MODEL.RESNETS.RES5_DILATION": _one_of(1, 2),
+    "MODEL.RESNETS.DEFORM_ON_PER_STAGE": (lambda switches: len(switches) == 4, "four switches"),
 }
 
 
@@ -74,6 +75,8 @@ def check_backbone_settings(cfg: CfgNode) -> None:
     dilated = cfg.MODEL.RESNETS.RES5_DILATION == 2
     if cfg.MODEL.RESNETS.DEPTH < 50:
         require("MODEL.RESNETS.RES5_DILATION", not dilated, "1 for ResNet-18 and -34")
+        key = "MODEL.RESNETS.DEFORM_ON_PER_STAGE"
+        require(key, not any(values[key]), "all False for ResNet-18 and -34")
     key = "MODEL.FPN.IN_FEATURES"
     stages = values[key]
     consecutive = any(stages == _STAGES[i : i + len(stages)] for i in range(len(_STAGES)))

@@ -8,7 +8,7 @@ from detectron2 import layers
 from detectron2.modeling.proposal_generator import StandardRPNHead
 from detectron2.modeling.roi_heads import BaseKeypointRCNNHead
 from torch import Tensor, nn
-from torchvision.ops import deform_conv2d, roi_align
+from torchvision.ops import roi_align
 
 from ..ops import channels_last_conv, recording, sparse_roi_align
 from .rpn_head import SparseGradientRPNHead
@@ -60,24 +60,10 @@ class SparseROIAlign(layers.ROIAlign):
         return roi_align(x.to(precise), regions.to(precise), *geometry, self.aligned).to(x.dtype)
 
 
-class _PortableDeformConv(nn.Module):
-    """detectron2's deformable convolutions have no backward pass on the CPU; torchvision's has."""
-
-    def forward(
-        self: layers.DeformConv, x: Tensor, offset: Tensor, mask: Tensor | None = None
-    ) -> Tensor:
-        geometry = (self.stride, self.padding, self.dilation)
-        x = deform_conv2d(x, offset, self.weight, self.bias, *geometry, mask=mask)
-        x = x if self.norm is None else self.norm(x)
-        return x if self.activation is None else self.activation(x)
-
-
 _SUBCLASSES: dict[type, type] = {
     nn.Conv2d: ChannelsLastConv2d,
     layers.Conv2d: FoldedConv2d,
     layers.ROIAlign: SparseROIAlign,
-    layers.DeformConv: _PortableDeformConv,
-    layers.ModulatedDeformConv: _PortableDeformConv,
     StandardRPNHead: SparseGradientRPNHead,
 }
 
