@@ -142,6 +142,7 @@ def test_the_threshold_and_the_settings(predictor, coco):
         (["--device", "gpu"], "MODEL.DEVICE"),
         (["--set", "INPUT.MIN_SIZE", 1], "Did you mean"),
         (["--set", "MODEL.RESNETS.RES5_DILATION", 1], "contradicts"),
+        (["--set", "MODEL.CLASS_NAMES", "['one']"], "has 1 names"),
         (["--compare", "absent.pth"], "no such file"),
         (["--attention", "--no-pictures"], "--no-pictures"),
     ],

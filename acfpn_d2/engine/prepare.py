@@ -134,6 +134,7 @@ def prepare_prediction(cfg: CfgNode, weights: Weights, pinned: Collection[str] =
     choose_device(cfg, pinned)
     _adopt_model_settings(cfg, weights, pinned, quiet=True)
     _check_tasks(cfg)
+    _check_test_sets(cfg)
 
 
 def _adopt_model_settings(
