@@ -10,12 +10,11 @@ from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.utils.file_io import PathManager
 
-from ..config import flatten
 from ..data import Dataset, read_coco, registered_dataset
 from ..data.catalog import register_dataset
 from ..data.summary import crowded_images, headline, untrainable_classes
 from ..errors import InputError
-from ..modeling.detectors import head_key
+from ..modeling.detectors import head_key, head_setting
 from .weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -88,7 +87,7 @@ def model_class_names(cfg: CfgNode) -> list[str]:
     if cfg.MODEL.CLASS_NAMES or not cfg.DATASETS.TRAIN:
         return list(cfg.MODEL.CLASS_NAMES)
     names = class_names_of(cfg.DATASETS.TRAIN[0])
-    return names if len(names) == flatten(cfg)[head_key(cfg, "NUM_CLASSES")] else []
+    return names if len(names) == head_setting(cfg, "NUM_CLASSES") else []
 
 
 def model_class_ids(cfg: CfgNode) -> list[Any] | None:
@@ -142,8 +141,7 @@ def check_test_set(cfg: CfgNode, name: str, model_classes: Sequence[str]) -> Non
     if dataset := registered_dataset(name):
         _require_usable(cfg, dataset)
         labelled = [labelled[i] for i in sorted({one.class_index for one in dataset.annotations()})]
-    count_key = head_key(cfg, "NUM_CLASSES")
-    count = flatten(cfg)[count_key]
+    count_key, count = head_key(cfg, "NUM_CLASSES"), head_setting(cfg, "NUM_CLASSES")
     if not model_classes and count != len(class_names_of(name)):
         raise InputError(
             f"{name} has {len(class_names_of(name))} classes, but {count_key} is {count}. "

@@ -14,12 +14,12 @@ from detectron2.structures import Instances
 from PIL import Image
 from torch import Tensor, nn
 
-from ..config import assign, default_config, flatten, require_known
+from ..config import assign, default_config, require_known
 from ..data.images import ImageSource, as_photo
 from ..errors import InputError
 from ..modeling import ACFPN
 from ..modeling.attention_maps import attention_maps
-from ..modeling.detectors import head_key
+from ..modeling.detectors import head_key, head_setting
 from .datasets import class_ids_of_checkpoint
 from .loading import load_exactly
 from .prepare import prepare_prediction
@@ -75,9 +75,7 @@ class Predictor:
         model = build_model(cfg)
         load_exactly(model, weights)
         if not cfg.MODEL.CLASS_NAMES:  # its dataset named none
-            cfg.MODEL.CLASS_NAMES = list(
-                map(str, range(flatten(cfg)[head_key(cfg, "NUM_CLASSES")]))
-            )
+            cfg.MODEL.CLASS_NAMES = list(map(str, range(head_setting(cfg, "NUM_CLASSES"))))
         return cls(cfg, model, class_ids_of_checkpoint(weights))
 
     @overload

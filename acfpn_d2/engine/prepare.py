@@ -18,7 +18,7 @@ from detectron2.solver import build_lr_scheduler
 from ..config import assign, describe, flatten
 from ..errors import InputError
 from ..modeling.build import RESNET_CONVENTIONS, trained_settings
-from ..modeling.detectors import ACFPNRCNN, ACFPNRetinaNet, head_key, is_a
+from ..modeling.detectors import ACFPNRCNN, ACFPNRetinaNet, head_key, head_setting, is_a
 from ..modeling.precision import reduced_dtype
 from . import datasets, schedule
 from .run_folder import RunFolder
@@ -60,7 +60,7 @@ def choose_device(cfg: CfgNode, pinned: Collection[str] = ()) -> None:
         why = "No GPU was found, so this runs on the CPU"
         update(cfg, {"MODEL.DEVICE": "cpu"}, why, pinned)
     if cfg.MODEL.PRECISION == "reduced":
-        dtype = reduced_dtype("reduced", cfg.MODEL.DEVICE.partition(":")[0]) or torch.float32
+        dtype = reduced_dtype("reduced", cfg.MODEL.DEVICE) or torch.float32
         logger.info(f"MODEL.PRECISION reduced is {dtype} on this device")
 
 
@@ -184,7 +184,7 @@ def _class_count(weights: Weights) -> int:
 
 def _check_test_sets(cfg: CfgNode) -> None:
     names, count_key = datasets.model_class_names(cfg), head_key(cfg, "NUM_CLASSES")
-    count = flatten(cfg)[count_key]
+    count = head_setting(cfg, "NUM_CLASSES")
     if names and len(names) != count:
         raise InputError(f"MODEL.CLASS_NAMES has {len(names)} names, but {count_key} is {count}.")
     for name in cfg.DATASETS.TEST:

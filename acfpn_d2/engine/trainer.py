@@ -64,9 +64,7 @@ class Trainer(DefaultTrainer):
         optimizer = self.build_optimizer(cfg, model)
         placement = {"device_ids": None} if cfg.MODEL.DEVICE == "cpu" else {}
         model = create_ddp_model(model, broadcast_buffers=False, **placement)
-        half = (
-            reduced_dtype(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE.partition(":")[0]) == torch.float16
-        )
+        half = reduced_dtype(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE) == torch.float16
         loop = AMPTrainer if cfg.SOLVER.AMP.ENABLED or half else SimpleTrainer
         self._trainer = loop(model, self.build_train_loader(cfg), optimizer)
         self.scheduler = self.build_lr_scheduler(cfg, optimizer)

@@ -10,10 +10,9 @@ from detectron2.modeling import detector_postprocess
 from detectron2.structures import Instances
 from PIL import Image
 
-from ..config import flatten
 from ..engine.predictor import Predictor
 from ..errors import InputError
-from ..modeling.detectors import head_key, set_threshold
+from ..modeling.detectors import head_setting, set_threshold
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ def _run_torch(
 ) -> tuple[float, Instances, dict[str, Any]]:
     model: Any = predictor.model
     levels: dict[str, torch.Tensor] = {}
-    own = flatten(predictor.cfg)[head_key(predictor.cfg, "SCORE_THRESH_TEST")]
+    own = head_setting(predictor.cfg, "SCORE_THRESH_TEST")
     with model.backbone.register_forward_hook(lambda _, __, out: levels.update(out)):
         for threshold in (own, own / 10, own / 1000, 0.0):
             set_threshold(model, threshold)

@@ -30,8 +30,7 @@ class DetectorGraph(nn.Module):
         self.rgb = cfg.INPUT.FORMAT == "RGB"
         self.limits = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
         self.results = ["boxes", "scores", "classes", *["masks"] * cfg.MODEL.MASK_ON]
-        self.levels = list(cast(Any, model).backbone.output_shape())
-        self.output_names = [*self.results, "resized", *self.levels]
+        self.output_names = [*self.results, "resized", *cast(Any, model).backbone.output_shape()]
 
     def forward(self, image: Tensor, threshold: Tensor) -> tuple[Tensor, ...]:
         model, own_size = self.model, _size(image.shape[:2])
@@ -126,9 +125,8 @@ class _OneImagePooler(ROIPooler):
         assigned = assign_boxes_to_levels(boxes, self.min_level, self.max_level, *canonical)
         members = [(assigned == i).nonzero()[:, 0] for i in range(len(levels))]
         parts = zip(self.level_poolers, levels, members, strict=True)
-        pooled = torch.cat(
-            [pool(x, _regions(boxes).index_select(0, own)) for pool, x, own in parts]
-        )
+        regions = _regions(boxes)
+        pooled = torch.cat([pool(x, regions.index_select(0, own)) for pool, x, own in parts])
         return pooled.index_select(0, torch.cat(members).argsort())
 
 

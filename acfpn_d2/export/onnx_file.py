@@ -19,7 +19,7 @@ from ..data.shapes import scene
 from ..engine.predictor import Predictor
 from ..engine.run_folder import atomic_write
 from ..errors import InputError
-from ..modeling.detectors import head_key
+from ..modeling.detectors import head_setting
 from .comparison import as_input, compare, threshold_with_detections
 from .graph import DetectorGraph
 
@@ -81,7 +81,7 @@ def _checked_model(predictor: Predictor, photo: Image.Image) -> bytes:
     import onnx
 
     cfg = predictor.cfg
-    threshold = flatten(cfg)[head_key(cfg, "SCORE_THRESH_TEST")]
+    threshold = head_setting(cfg, "SCORE_THRESH_TEST")
     graph = DetectorGraph(cfg, predictor.model).eval()
     model = onnx.load_from_string(_trace(graph, photo, threshold_with_detections(predictor, photo)))
     _drop_splits_by_image(model.graph)

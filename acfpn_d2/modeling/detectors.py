@@ -1,6 +1,7 @@
 """detectron2's detectors, faster, and with two ways to wrong detections closed."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
 from typing import Any, cast
 
 import torch
@@ -66,7 +67,7 @@ class _Detector(nn.Module):
         return images
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        dtype = reduced_dtype(self.precision, self.device.type)
+        dtype = reduced_dtype(self.precision, self.device)
         # Training in fp16 needs a loss scale, so there it is left to the trainer's own autocast.
         if dtype is None or (dtype == torch.float16 and self.training):
             return nullcontext()
@@ -157,6 +158,10 @@ def is_a(cfg: CfgNode, *detectors: type) -> bool:
 def head_key(cfg: CfgNode, name: str) -> str:
     """The full key of ``NUM_CLASSES`` or ``SCORE_THRESH_TEST``. RetinaNet has its own."""
     return f"MODEL.{'RETINANET' if is_a(cfg, RetinaNet) else 'ROI_HEADS'}.{name}"
+
+
+def head_setting(cfg: CfgNode, name: str) -> Any:
+    return reduce(getattr, head_key(cfg, name).split("."), cfg)
 
 
 def set_threshold(model: nn.Module, threshold: Any) -> None:

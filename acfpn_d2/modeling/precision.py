@@ -10,10 +10,11 @@ from torch import Tensor, nn
 PRECISIONS = ("float32", "reduced", "bfloat16")
 
 
-def reduced_dtype(precision: str, device_type: str) -> torch.dtype | None:
+def reduced_dtype(precision: str, device: str | torch.device) -> torch.dtype | None:
     """The dtype for autocast. "reduced" takes only what the hardware runs natively."""
     if precision != "reduced":
         return torch.bfloat16 if precision == "bfloat16" else None
+    device_type = torch.device(device).type
     if device_type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float16
