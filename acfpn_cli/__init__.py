@@ -5,13 +5,16 @@ that ``--help`` and a mistyped flag are answered at once.
 """
 
 import argparse
+import io
 import os
 import signal
+import sys
 import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
 from . import check_data, demo, export, predict, train
+from .options import Parser
 
 _COMMANDS = {
     "train": train,
@@ -23,7 +26,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="acfpn", description="AC-FPN for detectron2.")
+    parser = Parser(prog="acfpn", description="AC-FPN for detectron2.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         module.add_arguments(
@@ -35,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def train_main(argv: Sequence[str] | None = None) -> None:
     """``acfpn train`` as a program of its own."""
-    parser = argparse.ArgumentParser(description=train.__doc__)
+    parser = Parser(description=train.__doc__)
     train.add_arguments(parser)
     _run(train, parser.parse_args(argv))
 
@@ -45,6 +48,8 @@ def _run(command: ModuleType, args: argparse.Namespace) -> None:
     if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     warnings.filterwarnings("ignore", "torch.meshgrid")  # detectron2's call, which users can't mend
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class may have a name that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         from acfpn_d2.errors import exiting_on_input_error
 

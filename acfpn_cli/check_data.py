@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 _DEFAULT_DETECTIONS = 100
+_SAMPLES = 12
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,10 +14,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--masks", action="store_true", help="objects need masks, as for Mask R-CNN")
     add("--quick", action="store_true", help="read the images' headers, and don't decode them all")
     add("--draw", type=Path, metavar="DIR", help="draw the labels of some images into a new folder")
-    add("--samples", type=int, default=12, metavar="N", help="how many to draw (default: 12)")
+    add("--samples", type=int, metavar="N", help=f"how many to draw (default: {_SAMPLES})")
 
 
 def run(args: argparse.Namespace) -> None:
+    from acfpn_d2 import InputError
     from acfpn_d2.data import read_coco
     from acfpn_d2.data.drawing import draw_samples
     from acfpn_d2.data.summary import class_table, crowded_images, headline, untrainable_classes
@@ -24,6 +26,8 @@ def run(args: argparse.Namespace) -> None:
 
     if args.draw:
         require_free(args.draw, "--draw")
+    elif args.samples is not None:
+        raise InputError("--samples needs --draw DIR.")
     dataset = read_coco(args.json_file, args.images, masks=args.masks, decode=not args.quick)
     print(f"{headline(dataset)}\n\n{class_table(dataset)}\n")
     source = dataset.json_file.name
@@ -36,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"Warning: {findings.render(source)}")
     if args.draw:
         make_folder(args.draw, "--draw")
-        draw_samples(dataset, args.draw, args.samples)
+        draw_samples(dataset, args.draw, _SAMPLES if args.samples is None else args.samples)
         print(f"The pictures are in {args.draw}")
     use = "training and evaluation" if dataset.object_count else "prediction; it has no labels"
     print(f"{source} is ready for {use}.")

@@ -4,6 +4,8 @@ import argparse
 from itertools import count
 from pathlib import Path
 
+from .options import typed_settings
+
 _TRAIN_IMAGES, _VAL_IMAGES, _PICTURES = 600, 50, 6
 _SHOWN_SCORE = 0.5
 
@@ -17,25 +19,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from acfpn_d2 import Predictor
     from acfpn_d2.config import find_config
-    from acfpn_d2.data.media import find_sources
     from acfpn_d2.data.shapes import write_shapes
-    from acfpn_d2.engine.job import Job, run_job
-    from acfpn_d2.engine.prediction_job import PredictionJob
-    from acfpn_d2.engine.run_folder import FINAL, RunFolder
+    from acfpn_d2.inference.job import PredictionJob
+    from acfpn_d2.inference.media import find_sources
     from acfpn_d2.paths import is_free, make_folder
+    from acfpn_d2.training import Request
+    from acfpn_d2.training.run import run as run_request
+    from acfpn_d2.training.run_folder import FINAL, RunFolder
 
     wanted = Path(args.output).expanduser().absolute()
-    names = (wanted.with_name(f"{wanted.name}-{n}") if n > 1 else wanted for n in count(1))
-    make_folder(folder := next(filter(is_free, names)), "--output")
+    numbered = (wanted.with_name(f"{wanted.name}-{number}") for number in count(2))
+    folder = wanted if is_free(wanted) else next(filter(is_free, numbered))
+    make_folder(folder, "--output")
     print(f"Generating {_TRAIN_IMAGES} training and {_VAL_IMAGES} held-out images in {folder}")
     data = {
         "DATASETS.TRAIN": (str(write_shapes(folder / "data", "train", _TRAIN_IMAGES, seed=0)),),
         "DATASETS.TEST": (str(write_shapes(folder / "data", "val", _VAL_IMAGES, seed=1)),),
         "OUTPUT_DIR": str(folder),
     }
-    results = run_job(Job(str(find_config("demo")), args.opts, data))
+    results = run_request(Request(find_config("demo"), typed_settings(args.opts, data)))
 
-    checkpoint, pictures = RunFolder(str(folder)).checkpoint(FINAL), folder / "pictures"
+    checkpoint, pictures = RunFolder(folder).checkpoint(FINAL), folder / "pictures"
     pictures.mkdir()
     job = PredictionJob(
         [("", Predictor.from_checkpoint(checkpoint, threshold=_SHOWN_SCORE))], pictures

@@ -2,7 +2,7 @@
 
 import argparse
 
-from .model_options import add_model_arguments, model_options
+from .options import add_model_arguments, model_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,8 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from acfpn_d2.engine.logs import console_log
     from acfpn_d2.export import export_onnx
+    from acfpn_d2.logs import console_log
 
     with console_log():
         export_onnx(args.checkpoint, args.output, image=args.image, **model_options(args))

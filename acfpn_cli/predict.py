@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from .model_options import add_model_arguments, model_options
+from .options import add_model_arguments, model_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from acfpn_d2 import InputError, Predictor
-    from acfpn_d2.data.media import find_sources
-    from acfpn_d2.engine.logs import console_log
-    from acfpn_d2.engine.prediction_job import RESULTS, PredictionJob
+    from acfpn_d2.inference.job import RESULTS, PredictionJob
+    from acfpn_d2.inference.media import find_sources
+    from acfpn_d2.logs import console_log
     from acfpn_d2.paths import make_folder, require_free
 
     if args.no_pictures and (args.attention or args.compare):
@@ -31,13 +31,15 @@ def run(args: argparse.Namespace) -> None:
     problems: list[str] = []
     sources = find_sources(args.inputs, problems)
     with console_log():
-        models = [
-            (path, Predictor.from_checkpoint(path, device=args.device, **model_options(args)))
-            for path in filter(None, (args.checkpoint, args.compare))
-        ]
+        options = {**model_options(args), "device": args.device}
+        predictor = Predictor.from_checkpoint(args.checkpoint, **options)
+        models = [(args.checkpoint, predictor)]
+        if args.compare:  # --config-file describes the first checkpoint
+            rival = Predictor.from_checkpoint(args.compare, **{**options, "config": ""})
+            models.append((args.compare, rival))
         if args.attention:
-            models[0][1].require_context()
-        if models[0][1].class_ids is None:
+            predictor.require_context()
+        if predictor.class_ids is None:
             print("Warning: the checkpoint has no class ids, so category_id counts from 1.")
         make_folder(output, "--output")
         job = PredictionJob(models, output, args.attention, not args.no_pictures, problems)

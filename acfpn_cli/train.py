@@ -4,6 +4,8 @@ import argparse
 import math
 from typing import Any
 
+from .options import add_import_argument, typed_settings
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -13,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="YAML",
         help="a file, or a name like mask_rcnn_acfpn_R50",
     )
-    add("--train-data", metavar="JSON", help="a COCO file to train on")
-    add("--val-data", metavar="JSON", help="a COCO file to score on")
+    add("--train-data", action="append", metavar="JSON", help="a COCO file; may be repeated")
+    add("--val-data", action="append", metavar="JSON", help="one to score on; may be repeated")
     add("--train-images", metavar="DIR", help="the images of --train-data, if not in a usual place")
     add("--val-images", metavar="DIR", help="the images of --val-data, if not in a usual place")
     add("--epochs", type=_positive, metavar="N", help="set the whole schedule to N passes")
@@ -24,27 +26,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-machines", type=int, default=1, metavar="N")
     add("--machine-rank", type=int, default=0, metavar="N", help="this machine's number, from 0")
     add("--dist-url", default="auto", metavar="URL", help="tcp://FIRST_MACHINE:PORT")
+    add_import_argument(parser)
     add("opts", nargs="*", metavar="KEY VALUE", help="settings, such as OUTPUT_DIR runs/first")
 
 
 def run(args: argparse.Namespace) -> None:
-    from acfpn_d2.engine.job import Job, run_job
-    from acfpn_d2.engine.launch import Cluster
     from acfpn_d2.paths import absolute
+    from acfpn_d2.training import Request
+    from acfpn_d2.training.launch import Cluster
+    from acfpn_d2.training.run import run as run_request
 
     data: dict[str, Any] = {}
-    for split, json_file, images in (
+    for split, files, images in (
         ("TRAIN", args.train_data, args.train_images),
         ("TEST", args.val_data, args.val_images),
     ):
-        if json_file:
-            data[f"DATASETS.{split}"] = (str(absolute(json_file)),)
-        if json_file or images:
+        if files:
+            data[f"DATASETS.{split}"] = list(dict.fromkeys(str(absolute(file)) for file in files))
+        if files or images:
             data[f"DATASETS.{split}_IMAGES"] = str(absolute(images)) if images else ""
-    cluster = Cluster(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
-    run_job(
-        Job(args.config_file, args.opts, data, args.eval_only, args.resume, args.epochs, cluster)
+    request = Request(
+        args.config_file,
+        typed_settings(args.opts, data),
+        args.imports,
+        args.eval_only,
+        args.resume,
+        args.epochs,
+        Cluster(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url),
     )
+    run_request(request)
 
 
 def _positive(text: str) -> float:

@@ -1,6 +1,8 @@
 """AC-FPN (arXiv 2005.11475) for detectron2. Importing this package registers its builders."""
 
+from importlib import import_module
 from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 if find_spec("detectron2") is None:
     raise ModuleNotFoundError(
@@ -10,9 +12,8 @@ if find_spec("detectron2") is None:
         name="detectron2",
     )
 
+from . import limits, logs  # noqa: F401  (each sets up a library as it is imported)
 from .config import add_acfpn_config, get_config
-from .data import register_coco
-from .engine import Predictor, Trainer
 from .errors import InputError
 from .modeling import (
     ACFPN,
@@ -21,9 +22,15 @@ from .modeling import (
     AttentionGuidedModule,
     ContextExtractionModule,
     build_resnet_acfpn_backbone,
+    speed_up,
 )
 
-__version__ = "0.2.0"
+if TYPE_CHECKING:
+    from .data import register_coco
+    from .inference import Predictor
+    from .training import Trainer
+
+__version__ = "0.3.0"
 
 __all__ = [
     "ACFPN",
@@ -38,4 +45,16 @@ __all__ = [
     "build_resnet_acfpn_backbone",
     "get_config",
     "register_coco",
+    "speed_up",
 ]
+
+# Registration needs none of these, so each is imported when it is first used.
+_PACKAGE_OF = {"register_coco": "data", "Predictor": "inference", "Trainer": "training"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGE_OF:
+        return getattr(import_module(f".{_PACKAGE_OF[name]}", __name__), name)
+    if name in ("data", "export"):
+        return import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -18,7 +18,5 @@ def exiting_on_input_error() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        # From a loader's worker, the message comes at the end of that process's traceback.
-        message = str(error).rpartition(f"{__name__}.InputError: ")[2]
-        print(f"Error: {message.strip()}", file=sys.stderr)
+        print(f"Error: {error}", file=sys.stderr)
         raise SystemExit(1) from None

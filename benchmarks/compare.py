@@ -30,16 +30,22 @@ def train(config, seed, args):
     folder.mkdir(parents=True, exist_ok=True)
     note.write_text(json.dumps(recipe))
 
-    scores = folder / "inference" / "scores.json"
-    if not scores.exists():
+    if final_scores(folder) is None:
         print(f"Training {folder}", flush=True)
         command = [sys.executable, ROOT / "train_net.py", "--resume", "--config-file", config]
         command += [*recipe, "SEED", str(seed), "OUTPUT_DIR", folder]
         threads = {"OMP_NUM_THREADS": str(max(os.cpu_count() // args.jobs, 1))}
         run = subprocess.run(command, env={**threads, **os.environ}, stdout=subprocess.DEVNULL)
-        if run.returncode or not scores.exists():
+        if run.returncode or final_scores(folder) is None:
             raise SystemExit(f"{folder} has no scores. It needs --val-data; see its log.txt.")
-    return json.loads(scores.read_text())
+    return final_scores(folder)
+
+
+def final_scores(folder):
+    file = folder / "inference" / "scores.json"
+    scores = json.loads(file.read_text()) if file.exists() else {}
+    weights = scores.get("scored", {}).get("weights", "")
+    return scores if Path(weights).name == "model_final.pth" else None
 
 
 def summary(values):

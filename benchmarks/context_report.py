@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 from acfpn_d2 import Predictor
 from acfpn_d2.data.images import as_photo
-from acfpn_d2.data.media import find_sources
+from acfpn_d2.inference.media import find_sources
 
 
 def share_outside(offset, dilation):

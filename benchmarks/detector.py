@@ -17,10 +17,9 @@ from tabulate import tabulate
 from torch.utils.flop_counter import FlopCounterMode
 
 from acfpn_d2 import Trainer
+from acfpn_d2.checkpoint import load_for_training, read_weights
 from acfpn_d2.config import CONFIG_DIR, assign, default_config
 from acfpn_d2.data import Mapper, read_coco
-from acfpn_d2.engine.loading import load_for_training
-from acfpn_d2.engine.weights import read_weights
 
 from . import plain
 from .measure import median_seconds, peak_bytes

@@ -15,11 +15,11 @@ from pathlib import Path
 import onnxruntime
 import torch
 
-from acfpn_cli.model_options import add_model_arguments, model_options
+from acfpn_cli.options import add_model_arguments, model_options
 from acfpn_d2 import Predictor
 from acfpn_d2.data.images import as_photo, read_image
-from acfpn_d2.data.media import find_sources
 from acfpn_d2.export import export_onnx
+from acfpn_d2.inference.media import find_sources
 
 from .measure import seconds
 

@@ -11,7 +11,7 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import Backbone, GeneralizedRCNN, build_resnet_backbone
 from torchvision.ops import deform_conv2d
 
-from acfpn_d2.modeling.layers import ChannelsLastConv2d, FoldedConv2d
+from acfpn_d2.modeling.fast.layers import ChannelsLastConv2d, FoldedConv2d
 
 # torch's counter doesn't know torchvision's operator.
 FLOP_FORMULAS = {

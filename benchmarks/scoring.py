@@ -11,7 +11,7 @@ import pycocotools.mask as mask_util
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from acfpn_d2.engine.scoring import score
+from acfpn_d2.evaluation.scoring import score
 
 CLASSES, OBJECTS, DETECTIONS = 80, 7, 100
 

@@ -11,14 +11,15 @@ import tempfile
 from pathlib import Path
 
 from acfpn_d2 import Trainer
+from acfpn_d2.checkpoint import read_weights
 from acfpn_d2.config import assign, default_config
-from acfpn_d2.engine.job import Job, run_job
-from acfpn_d2.engine.weights import read_weights
+from acfpn_d2.training import Request
+from acfpn_d2.training.run import run
 
 
-def untrained_acfpn(run, zoo_file, dilation, folder):
+def untrained_acfpn(fpn_run, zoo_file, dilation, folder):
     cfg = default_config()
-    cfg.merge_from_file(str(run / "config.yaml"))  # a .pkl records no STRIDE_IN_1X1
+    cfg.merge_from_file(str(fpn_run / "config.yaml"))  # a .pkl records no STRIDE_IN_1X1
     neck = {"META_ARCHITECTURE": "ACFPNRCNN", "BACKBONE.NAME": "build_resnet_acfpn_backbone"}
     neck |= {"RESNETS.RES5_DILATION": dilation, "WEIGHTS": str(zoo_file)}
     assign(cfg, {"OUTPUT_DIR": str(folder), **{f"MODEL.{key}": v for key, v in neck.items()}})
@@ -30,8 +31,8 @@ def untrained_acfpn(run, zoo_file, dilation, folder):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("run", type=Path)
-    run = parser.parse_args(argv).run
-    checkpoints = {"FPN": run / "model_final.pth"}
+    fpn_run = parser.parse_args(argv).run
+    checkpoints = {"FPN": fpn_run / "model_final.pth"}
     weights, scores = read_weights(str(checkpoints["FPN"])), {}
     data = {key: weights.settings[key] for key in ("DATASETS.TEST", "DATASETS.TEST_IMAGES")}
     with tempfile.TemporaryDirectory() as scratch:
@@ -39,11 +40,11 @@ def main(argv=None):
         zoo_file = Path(scratch, "fpn.pkl")
         zoo_file.write_bytes(pickle.dumps({"model": arrays, "__author__": "benchmarks.warm_start"}))
         for dilation in (1, 2):
-            start = untrained_acfpn(run, zoo_file, dilation, Path(scratch, str(dilation)))
+            start = untrained_acfpn(fpn_run, zoo_file, dilation, Path(scratch, str(dilation)))
             checkpoints[f"AC-FPN, RES5_DILATION {dilation}"] = start
         for name, checkpoint in checkpoints.items():
-            pairs = ["MODEL.WEIGHTS", str(checkpoint), "OUTPUT_DIR", scratch]
-            scores[name] = run_job(Job(pairs=pairs, data=data, eval_only=True))
+            typed = {**data, "MODEL.WEIGHTS": str(checkpoint), "OUTPUT_DIR": scratch}
+            scores[name] = run(Request(typed=typed, eval_only=True))
     for name, tasks in scores.items():
         print(f"{name}: " + ", ".join(f"{task} AP {own['AP']:.2f}" for task, own in tasks.items()))
 

@@ -57,6 +57,7 @@ def build(file):
     cfg = default_config()
     cfg.merge_from_file(str(file))
     cfg.MODEL.DEVICE = "meta"
+    cfg.MODEL.SPEED_UPS = "auto,+split_concat"  # or the global mean would count at each position
     with torch.device("meta"):
         return build_model(cfg).eval()
 

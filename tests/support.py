@@ -16,8 +16,9 @@ from PIL import Image, ImageDraw
 
 from acfpn_cli import train_main
 from acfpn_d2 import Trainer, register_coco
+from acfpn_d2.checkpoint.weights import checkpoint_content
 from acfpn_d2.config import assign, default_config, flatten
-from acfpn_d2.engine.checkpointer import Checkpointer
+from acfpn_d2.data import Classes
 from acfpn_d2.modeling.detectors import head_key
 
 ROOT = Path(__file__).parent.parent
@@ -120,7 +121,9 @@ def checkpoint_of(name, folder, settings=None):
         for name, weight in model.named_parameters():
             if weight.ndim > 1 and re.search(r"^head\.|rpn_head|cls_score|head\.predictor", name):
                 weight.normal_(std=weight[0].numel() ** -0.5)
-    return Checkpointer(model, cfg).save("model_final")
+    path = Path(folder, "model_final.pth")
+    torch.save(checkpoint_content(model, cfg, Classes(tuple(CLASSES))), path)
+    return path
 
 
 def config_for(coco_file, output_dir, *pairs, val=None):
@@ -132,7 +135,8 @@ def config_for(coco_file, output_dir, *pairs, val=None):
 
 
 def tiny_args(output_dir, data, *more, flags=()):
-    head = ["--config-file", TINY, "--train-data", data, "--val-data", data, *flags]
+    config = [] if "--config-file" in flags else ["--config-file", TINY]
+    head = [*config, "--train-data", data, "--val-data", data, *flags]
     return [str(word) for word in (*head, "OUTPUT_DIR", output_dir, *more)]
 
 
@@ -154,6 +158,10 @@ def refusal(capsys, args, main=train_main):
 
 def load(path):
     return torch.load(path, weights_only=True)
+
+
+def scores(folder):
+    return json.loads((folder / "inference" / "scores.json").read_text())
 
 
 def detections(folder):

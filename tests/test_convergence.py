@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from acfpn_d2.config import assign, flatten
+from acfpn_d2.config import assign, default_config, flatten
+from acfpn_d2.config.files import read_layers
 from acfpn_d2.data.shapes import write_shapes
-from acfpn_d2.engine.config_files import read_config
 
 from .support import ROOT, start, tiny_config
 
@@ -22,10 +22,10 @@ DETECTORS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DETECTORS)
 def test_it_learns_the_shapes(name, tmp_path):
-    demo, layers = read_config(str(ROOT / "configs/demo.yaml"), [], {})
+    _, narrowing = read_layers(ROOT / "configs/demo.yaml", flatten(default_config()))[-1]
     cfg = tiny_config(file=ROOT / f"configs/{name}.yaml")
-    assign(cfg, {key: flatten(demo)[key] for key in layers[-2]} | DETECTORS[name])
-    cfg.SOLVER.RECIPE_GPUS, cfg.OUTPUT_DIR = 0, str(tmp_path / "run")
+    assign(cfg, narrowing | DETECTORS[name])
+    cfg.OUTPUT_DIR = str(tmp_path / "run")
     (tmp_path / "config.yaml").write_text(cfg.dump())
     train, val = write_shapes(tmp_path, "train", 600, seed=0), write_shapes(tmp_path, "val", 50, 1)
     run = start(
@@ -34,5 +34,6 @@ def test_it_learns_the_shapes(name, tmp_path):
     output = run.communicate()[0]
     assert run.returncode == 0, output
     scores = json.loads((tmp_path / "run/inference/scores.json").read_text())
+    del scores["scored"]
     print(name, {task: f"AP {s['AP']:.1f}, AP50 {s['AP50']:.1f}" for task, s in scores.items()})
     assert min(task["AP50"] for task in scores.values()) > 85

@@ -12,7 +12,7 @@ from PIL import Image
 
 from acfpn_d2 import InputError
 from acfpn_d2.data import Mapper, read_coco
-from acfpn_d2.engine.prepare import prepare_training
+from acfpn_d2.training import Request, resolve
 
 from .support import CLASSES, HEIGHT, WIDTH, CocoFile, config_for, perfect_scores, rasterised
 
@@ -232,7 +232,7 @@ def assert_same_as_clean(mutate, tmp_path, masks_on=True, encoding="utf-8"):
     pairs = ("INPUT.RANDOM_FLIP", "none", "MODEL.MASK_ON", masks_on)
     expected = training_samples(config_for(clean.save(), tmp_path, *pairs))
     cfg = config_for(form.save(encoding=encoding), tmp_path, *pairs)
-    prepare_training(cfg, 1)
+    cfg = resolve(Request(cfg)).cfg
     assert MetadataCatalog.get("tests_train").thing_classes == CLASSES == cfg.MODEL.CLASS_NAMES
     for actual_sample, expected_sample in zip(training_samples(cfg), expected, strict=True):
         assert all(map(np.array_equal, actual_sample, expected_sample))
@@ -273,7 +273,7 @@ def test_unusable_masks_matter_only_with_masks_on(form, tmp_path):
     with pytest.raises(InputError, match=r"annotation 1 \(img1.png\) has .*segmentation"):
         read_coco(file, masks=True)
     with pytest.raises(InputError, match="segmentation"):
-        prepare_training(config_for(file, tmp_path), 1)
+        resolve(Request(config_for(file, tmp_path)))
 
 
 def test_one_report_holds_every_problem(coco):
@@ -312,7 +312,7 @@ def all_kites_are_crowds(coco):
 )
 def test_a_doubtful_form_runs_after_a_warning(mutate, message, coco, tmp_path, warnings_logged):
     mutate(coco)
-    prepare_training(config_for(coco.save(), tmp_path), 1)
+    resolve(Request(config_for(coco.save(), tmp_path)))
     assert warnings_logged(message)
 
 
@@ -326,8 +326,8 @@ def test_a_thousandth_of_the_objects_may_be_left_out(
     cfg = config_for(coco.save(), tmp_path)
     if refused:
         with pytest.raises(InputError, match="annotation 3 "):
-            prepare_training(cfg, 1)
+            resolve(Request(cfg))
         return
-    prepare_training(cfg, 1)
+    resolve(Request(cfg))
     assert warnings_logged(r"(?s)Left out.*annotation 3 .*annotation 1 ")
     assert [len(sample[2]) for sample in training_samples(cfg)[:3]] == [1, 1, 2]

@@ -16,9 +16,8 @@ from detectron2.modeling.backbone.regnet import ResBottleneckBlock, SimpleStem
 
 from acfpn_cli import train_main
 from acfpn_d2 import ACFPN, InputError, Trainer
+from acfpn_d2.checkpoint import load_for_training, read_weights
 from acfpn_d2.config import assign
-from acfpn_d2.engine.loading import load_for_training
-from acfpn_d2.engine.weights import read_weights
 from benchmarks import plain
 
 from .support import CLASSES, detections, load, narrowed, randomise, refusal, tiny_args
@@ -82,9 +81,9 @@ def test_retinanets_detections_do_not_depend_on_the_rest_of_the_batch():
     assert torch.equal(alone.scores, together.scores)
 
 
-def retinanet_args(tmp_path, data, *pairs):
+def retinanet_args(tmp_path, data, *pairs, run="run"):
     (file := tmp_path / "retinanet.yaml").write_text(narrowed(RETINANET).dump())
-    return tiny_args(tmp_path / "run", data, *pairs, flags=["--config-file", file])
+    return tiny_args(tmp_path / run, data, *pairs, flags=["--config-file", file])
 
 
 def test_retinanet_takes_its_classes_from_the_data(coco, tmp_path):
@@ -98,8 +97,8 @@ def test_retinanet_takes_its_classes_from_the_data(coco, tmp_path):
 
     torch.save({"model": checkpoint["model"]}, tmp_path / "unnamed.pth")
     for weights in ("run/model_final.pth", "unnamed.pth"):
-        args = retinanet_args(tmp_path, data, "MODEL.WEIGHTS", tmp_path / weights)
-        train_main(["--eval-only", *args, "OUTPUT_DIR", str(tmp_path / "again")])
+        args = retinanet_args(tmp_path, data, "MODEL.WEIGHTS", tmp_path / weights, run="again")
+        train_main(["--eval-only", *args])
         assert detections(tmp_path / "again") == trained
 
     model = build_model(narrowed(RETINANET)).eval()  # with COCO's 80 classes

@@ -54,6 +54,7 @@ def test_the_file_is_standard_and_equals_the_predictor_at_any_size(coco, tmp_pat
     [
         ("cascade_mask_rcnn_acfpn_R50", {"INPUT.FORMAT": "RGB", "INPUT.MAX_SIZE_TEST": 80}),
         ("ablations/max_pooling_R50", {}),
+        ("faster_rcnn_acfpn_R50", {"MODEL.SPEED_UPS": "none"}),
         ("mask_panet_acfpn_R50", {"MODEL.ROI_BOX_HEAD.NORM": "GN"}),
         ("retinanet_acfpn_R50", {"MODEL.RETINANET.TOPK_CANDIDATES_TEST": 400}),
         ("baselines/mask_rcnn_fpn_R50", {"MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK": True}),
@@ -61,7 +62,8 @@ def test_the_file_is_standard_and_equals_the_predictor_at_any_size(coco, tmp_pat
 )
 def test_each_detector_exports_and_may_find_nothing(name, pairs, tmp_path):
     """The export's own comparison lowers the threshold until there are detections."""
-    export_onnx(checkpoint_of(name, tmp_path, pairs), file := tmp_path / "m.onnx", threshold=1.0)
+    checkpoint, file = checkpoint_of(name, tmp_path, pairs), tmp_path / "m.onnx"
+    export_onnx(checkpoint, file, threshold=1.0, settings=pairs)
     assert "Loop" not in {node.op_type for node in nodes(onnx.load(file).graph)}
     image = np.zeros((50, 70, 3), np.uint8)
     outputs = onnxruntime.InferenceSession(file).run(None, {"image": image})
@@ -70,9 +72,12 @@ def test_each_detector_exports_and_may_find_nothing(name, pairs, tmp_path):
 
 @pytest.mark.parametrize("fault", ["features", "regions", "masks"])
 def test_a_wrong_graph_leaves_no_file(fault, tmp_path, monkeypatch):
-    regions, masks, speed_up = graph._regions, graph._masks, graph.speed_up
+    regions, masks, lower = graph._regions, graph._masks, graph.set_threshold
     faults = {
-        "features": ("speed_up", lambda m: (speed_up(m), m.backbone.context_gain.fill_(0.9))),
+        "features": (
+            "set_threshold",
+            lambda m, t: (lower(m, t), m.backbone.context_gain.fill_(0.9)),
+        ),
         # Half a cell of P2, as RoiAlign is off by below opset 16.
         "regions": ("_regions", lambda b: regions(b) + torch.tensor([0.0, 2, 2, 2, 2])),
         "masks": ("_masks", lambda *args: masks(*args).transpose(1, 2)),

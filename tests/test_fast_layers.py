@@ -1,6 +1,7 @@
 """The fast layers against the stock ones, alone and in a whole detector."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,17 +13,27 @@ from detectron2.modeling.proposal_generator import StandardRPNHead
 from detectron2.utils.events import EventStorage
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.ops import roi_align
 
-from acfpn_d2 import ACFPNRCNN
+from acfpn_d2 import ACFPN, ACFPNRCNN, InputError, Predictor, Trainer, get_config, speed_up
 from acfpn_d2.data import Mapper
-from acfpn_d2.modeling.layers import SparseROIAlign, speed_up
-from acfpn_d2.modeling.precision import widen_predictions
+from acfpn_d2.modeling.fast import TWINS
+from acfpn_d2.modeling.fast.layers import SparseROIAlign
+from acfpn_d2.modeling.methods import AUTO, METHODS
 from acfpn_d2.ops import channels_last_conv, conv, sparse_roi_align
 from benchmarks import plain
 
-from .support import assert_same_values_and_gradients, config_for, narrowed, randomise, tiny_config
+from .support import (
+    CocoFile,
+    assert_same_values_and_gradients,
+    checkpoint_of,
+    config_for,
+    narrowed,
+    randomise,
+    tiny_config,
+)
 
 sides = st.integers(1, 24)
 
@@ -60,7 +71,7 @@ def test_a_box_that_is_not_finite_spoils_no_other():
 def test_boxes_keep_their_precision_on_a_bf16_map(device):
     x = torch.randn(1, 4, 8, 900, device=device).bfloat16()
     regions = torch.tensor([[0, 833.0, 1, 835.5, 6]], device=device)
-    actual = SparseROIAlign((2, 2), 1.0, 0)(x, regions)
+    actual = speed_up(SparseROIAlign((2, 2), 1.0, 0), "auto,+sparse_roi_align")(x, regions)
     expected = roi_align(x.float(), regions, 2, aligned=True)
     torch.testing.assert_close(actual.float(), expected, atol=0.02, rtol=0.02)
 
@@ -84,7 +95,7 @@ def test_the_rpn_head_has_the_dense_gradient_at_a_sparse_ones_cost(share, device
     stock = StandardRPNHead(in_channels=8, num_anchors=3).to(device).double()
     for parameter in stock.parameters():
         torch.nn.init.normal_(parameter)
-    speed_up(fast := copy.deepcopy(stock))
+    fast = speed_up(copy.deepcopy(stock), "auto,+sparse_rpn")
     levels = [leaf(2, 8, 19, 23, device=device), leaf(2, 8, 1, 2, device=device)]
     results, costs = [], []
     for head in (fast, stock):
@@ -98,9 +109,10 @@ def test_the_rpn_head_has_the_dense_gradient_at_a_sparse_ones_cost(share, device
     assert share == 1 or costs[0] < costs[1] / 10
 
 
-def frozen(name):
+def frozen(name, speed_ups="auto"):
     """A model in float64, with FrozenBN statistics that matter."""
     cfg = narrowed(name)
+    cfg.MODEL.SPEED_UPS = speed_ups
     cfg.MODEL.RESNETS.NORM, cfg.MODEL.BACKBONE.FREEZE_AT = "FrozenBN", 2
     cfg.MODEL.ROI_BOX_HEAD.POOLER_SAMPLING_RATIO = cfg.MODEL.ROI_MASK_HEAD.POOLER_SAMPLING_RATIO = 0
     model = randomise(build_model(cfg)).double()
@@ -111,19 +123,35 @@ def frozen(name):
     return cfg, model
 
 
-@pytest.mark.parametrize("name", ["mask_rcnn", "cascade_mask_rcnn", "mask_panet"])
-def test_a_whole_detector_equals_the_plain_one(name, coco, tmp_path, device):
-    cfg, ours = frozen(f"{name}_acfpn_R50.yaml")
+def in_float32(_, __, out):
+    """detectron2's NMS takes nothing wider."""
+    return out.float() if torch.is_tensor(out) else [in_float32(_, __, part) for part in out]
+
+
+EVERY_METHOD = ",+".join(["none", *METHODS])
+
+
+@pytest.mark.parametrize(
+    ("name", "speed_ups"),
+    [
+        *((name, "auto") for name in ("mask_rcnn", "cascade_mask_rcnn", "mask_panet")),
+        ("mask_rcnn", "none"),
+        ("mask_rcnn", EVERY_METHOD),
+        ("mask_rcnn", "none,+channels_last,+sampled_table,+blocked_gate"),  # CUDA's choice
+        ("mask_rcnn", "auto,-channels_last,-channels_last_rest"),
+    ],
+)
+def test_a_whole_detector_equals_the_plain_one(name, speed_ups, coco, tmp_path, device):
+    cfg, ours = frozen(f"{name}_acfpn_R50.yaml", speed_ups)
     stock = plain.detector(cfg, ours.to(device))
-    assert not any("layers" in type(m).__module__.partition("acfpn_d2")[2] for m in stock.modules())
+    assert not any(type(module) in TWINS.values() for module in stock.modules())
     mapper = Mapper(config_for(coco.save(), tmp_path), is_train=True)
     batch = [mapper(record) for record in DatasetCatalog.get("tests_train")[:2]]
     results = []
     for model in (ours, stock):
-        widen_predictions(model)  # here it narrows: detectron2's NMS takes float32 only
-        model.proposal_generator.rpn_head.register_forward_hook(
-            lambda _, __, out: [[x.float() for x in kind] for kind in out]
-        )
+        for part, module in model.named_modules():
+            if part.endswith(("rpn_head", "cls_score", "bbox_pred", ".predictor")):
+                module.register_forward_hook(in_float32)
         torch.manual_seed(0)
         with EventStorage():
             losses = model(batch)
@@ -158,8 +186,83 @@ class ViewingHead(StandardRPNHead):
         return super().forward(features)
 
 
-def test_other_peoples_modules_get_the_stock_layout():
-    parts = ACFPNRCNN.from_config(tiny_config())
+@pytest.mark.parametrize("backbone", ["build_resnet_acfpn_backbone", "build_resnet_fpn_backbone"])
+def test_other_peoples_modules_get_the_stock_layout(backbone):
+    undilated = ("MODEL.BACKBONE.NAME", backbone, "MODEL.RESNETS.RES5_DILATION", 1)
+    parts = ACFPNRCNN.from_config(tiny_config(*undilated))
     parts["proposal_generator"].rpn_head.__class__ = ViewingHead
     with torch.no_grad():
         assert len(ACFPNRCNN(**parts).eval()([{"image": torch.rand(3, 64, 64)}])[0]["instances"])
+
+
+@pytest.mark.parametrize(
+    "name", ["mask_rcnn_acfpn_R50", "mask_panet_acfpn_R50", "retinanet_acfpn_R50"]
+)
+def test_a_built_detector_is_on_the_fast_layers_unless_they_are_turned_off(name, tmp_path):
+    def layers_of(model):
+        return {type(module) for module in model.modules()}
+
+    checkpoint = checkpoint_of(name, tmp_path)
+    assert get_config(name).MODEL.SPEED_UPS == "auto"
+    for model in (
+        build_model(narrowed(f"{name}.yaml")),
+        Predictor.from_checkpoint(checkpoint).model,
+    ):
+        assert not layers_of(model) & set(TWINS)
+    off = Predictor.from_checkpoint(checkpoint, settings={"MODEL.SPEED_UPS": "none"}).model
+    assert not layers_of(off) & set(TWINS.values())
+
+
+def test_only_builders_and_detectors_change_a_network():
+    assert not {type(module) for module in build_backbone(tiny_config()).modules()} & set(TWINS)
+    network = build_backbone(tiny_config("MODEL.BACKBONE.NAME", "build_resnet_backbone"))
+    before = [type(module) for module in network.modules()]
+    backbone = ACFPN(network, ["res4", "res5"])
+    assert [type(module) for module in network.modules()] == before
+    assert not {type(module) for module in speed_up(backbone).modules()} & set(TWINS)
+
+
+@pytest.fixture(scope="module")
+def step_of(tmp_path_factory):
+    """For a ``MODEL.SPEED_UPS``: each operator of a training step, with its inputs' strides."""
+    folder = tmp_path_factory.mktemp("steps")
+    cfg = config_for(CocoFile(folder / "set").save(), folder, "MODEL.RESNETS.NORM", "FrozenBN")
+    batch = [Mapper(cfg, is_train=True)(DatasetCatalog.get("tests_train")[0])]
+
+    class Log(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
+            self.seen.append((operator, [x.stride() for x in args if torch.is_tensor(x)]))
+            return operator(*args, **(kwargs or {}))
+
+    def step(speed_ups):
+        torch.manual_seed(0)
+        cfg.MODEL.SPEED_UPS, log = speed_ups, Log()
+        model, log.seen = build_model(cfg), []
+        optimizer = Trainer.build_optimizer(cfg, model)
+        with log, EventStorage():
+            sum(model(batch).values()).backward()
+            optimizer.step()
+        return log.seen
+
+    return step
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_runs_by_default_on_the_cpu_and_has_a_switch(method, step_of):
+    assert step_of("auto") == step_of(f"auto,+{method}") != step_of(f"auto,-{method}")
+
+
+def test_cuda_gets_only_the_methods_that_are_known_to_win(monkeypatch):
+    on_gpu = SimpleNamespace(is_cpu=False, is_cuda=True)
+    for autocast, more in ((False, []), (True, ["channels_last"])):
+        monkeypatch.setattr(torch, "is_autocast_enabled", lambda _, on=autocast: on)
+        used = [method for method in METHODS if AUTO.use(method, on_gpu)]
+        assert used == [*more, "sampled_table", "blocked_gate"]
+
+
+@pytest.mark.parametrize(
+    "text", ["off", "auto,folded_norm", "auto,-fold", "none,+fused_sgd,-fused_sgd"]
+)
+def test_unknown_speed_ups_are_refused(text):
+    with pytest.raises(InputError, match=r"MODEL\.SPEED_UPS"):
+        build_model(tiny_config("MODEL.SPEED_UPS", text))

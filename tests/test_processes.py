@@ -6,7 +6,7 @@ import torch
 from detectron2.utils import comm
 
 from acfpn_d2 import Trainer
-from acfpn_d2.engine.launch import Cluster, _loopback_url, launch
+from acfpn_d2.training.launch import Cluster, _loopback_url, launch
 
 from .support import config_for, detections, load, start, tiny_args
 from .test_backbone import SWITCHES

@@ -11,7 +11,7 @@ from detectron2.engine import AMPTrainer, hooks
 
 from acfpn_cli import train_main
 from acfpn_d2 import InputError, Trainer
-from acfpn_d2.engine.run_folder import RunFolder
+from acfpn_d2.training.run_folder import RunFolder
 
 from .support import config_for, load, refusal, start, tiny_args
 
@@ -205,5 +205,5 @@ def test_a_signal_saves_a_running_run_that_nobody_else_may_enter(
         finally:
             process.kill()
     assert process.returncode == 128 + number, output
-    latest = RunFolder(str(folder)).latest()
+    latest = RunFolder(folder).latest().source
     assert f"Stopped after step {load(latest)['iteration'] + 1}, saved as {latest}" in output

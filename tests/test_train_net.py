@@ -16,7 +16,18 @@ from acfpn_cli import main, train_main
 from acfpn_d2 import InputError
 from acfpn_d2.data import read_image
 
-from .support import CLASSES, ROOT, TINY, detections, load, refusal, start, tiny_args, tiny_config
+from .support import (
+    CLASSES,
+    ROOT,
+    TINY,
+    detections,
+    load,
+    refusal,
+    scores,
+    start,
+    tiny_args,
+    tiny_config,
+)
 
 R50 = ROOT / "configs/mask_rcnn_acfpn_R50.yaml"
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
@@ -24,7 +35,8 @@ needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a mac
 
 def evaluation_args(weights, data, output_dir, *pairs, config=R50):
     flags = ["--config-file", config, "--eval-only", "--val-data", data]
-    settings = ["MODEL.WEIGHTS", weights, "MODEL.DEVICE", "cpu", "OUTPUT_DIR", output_dir, *pairs]
+    weights = [] if "MODEL.WEIGHTS" in pairs else ["MODEL.WEIGHTS", weights]
+    settings = [*weights, "MODEL.DEVICE", "cpu", "OUTPUT_DIR", output_dir, *pairs]
     return [str(word) for word in (*flags, *settings)]
 
 
@@ -37,7 +49,7 @@ def test_a_run_leaves_its_checkpoint_metrics_and_scores(finished_run):
     assert len(checkpoint["model"]["roi_heads.box_predictor.cls_score.bias"]) == 4
     assert next(folder.glob("events.out.tfevents.*")).stat().st_size > 500
     assert "segm/AP" in (folder / "metrics.json").read_text()
-    assert list(json.loads((folder / "inference/scores.json").read_text())) == ["bbox", "segm"]
+    assert list(scores(folder)) == ["bbox", "segm", "scored"]
     assert "ContextExtractionModule" in (folder / "log.txt").read_text()
 
 
@@ -67,18 +79,6 @@ def test_the_stock_predictor_refuses_another_class_count(finished_run):
         predictor(read_image(str(data.parent / "images/img1.png")))
 
 
-def test_fine_tuning_to_other_classes_starts_their_layers_fresh(
-    finished_run, coco, tmp_path, capsys
-):
-    coco.categories.append({"id": 4, "name": "ring"})
-    train_main(
-        tiny_args(tmp_path, coco.save(), "MODEL.WEIGHTS", finished_run[0] / "model_final.pth")
-    )
-    assert "fresh: roi_heads.box_predictor, roi_heads.mask_head\n" in capsys.readouterr().out
-    assert load(tmp_path / "model_final.pth")["class_names"] == [*CLASSES, "ring"]
-    assert detections(tmp_path)
-
-
 def test_a_checkpoint_of_the_stock_trainer_is_evaluated(finished_run, tmp_path, capsys):
     folder, data = finished_run
     model = build_model(tiny_config(file=folder / "config.yaml"))
@@ -96,7 +96,6 @@ def test_a_checkpoint_of_the_stock_trainer_is_evaluated(finished_run, tmp_path, 
         (("MODEL.RESNETS.DEPTH", 101), "DEPTH 50"),
         (("MODEL.RESNETS.RES5_DILATION", 1), "RES5_DILATION 2"),
         (("MODEL.WEIGHTS", ""), "no weights"),
-        (("MODEL.WEIGHTS", "detectron2://ImageNetPretrained/MSRA/R-50.pkl"), "no trained detector"),
         (("MODEL.WEIGHTS", "absent.pth"), "no such file"),
     ],
 )
@@ -123,8 +122,7 @@ def test_test_time_augmentation(finished_run, tmp_path):
     folder, data = finished_run
     augment = ("TEST.AUG.ENABLED", True, "TEST.AUG.MIN_SIZES", (48, 96))
     train_main(evaluation_args(folder / "model_final.pth", data, tmp_path, *augment))
-    scores = json.loads((tmp_path / "inference/scores.json").read_text())
-    assert list(scores) == ["bbox", "segm", "bbox_TTA", "segm_TTA"]
+    assert list(scores(tmp_path)) == ["bbox", "segm", "bbox_TTA", "segm_TTA", "scored"]
     augmented = json.loads((tmp_path / "inference_TTA/coco_instances_results.json").read_text())
     assert augmented and augmented != detections(tmp_path)
 

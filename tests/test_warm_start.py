@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from acfpn_cli import train_main
-from acfpn_d2.engine.job import run_job
+from acfpn_d2.training.run import run
 from benchmarks import compare, context_report, far_cue, warm_start
 
 from .support import TINY, CocoFile, detections, load, narrowed, tiny_args
@@ -27,12 +27,12 @@ def fpn_run(tmp_path_factory):
 def test_before_any_step_the_undilated_model_detects_what_its_fpn_does(fpn_run, monkeypatch):
     found = []
 
-    def run_and_note(job):
-        scores = run_job(job)
-        found.append(sorted(row["score"] for row in detections(Path(job.pairs[-1]))))
+    def run_and_note(request):
+        scores, folder = run(request), Path(request.typed["OUTPUT_DIR"])
+        found.append(sorted(row["score"] for row in detections(folder)))
         return scores
 
-    monkeypatch.setattr(warm_start, "run_job", run_and_note)
+    monkeypatch.setattr(warm_start, "run", run_and_note)
     warm_start.main([str(fpn_run[0])])
     fpn, undilated, dilated = found
     assert len(fpn) > 0

@@ -13,9 +13,8 @@ import torchvision
 from detectron2.modeling import build_model
 
 from acfpn_d2 import InputError
+from acfpn_d2.checkpoint import Weights, load_exactly, load_for_training, read_weights
 from acfpn_d2.config import assign
-from acfpn_d2.engine.loading import load_exactly, load_for_training
-from acfpn_d2.engine.weights import Weights, read_weights
 
 from .support import ROOT, tiny_config
 
@@ -78,6 +77,28 @@ def test_a_bottleneck_resnet_brings_its_stride(tmp_path):
     assert_same_features(detector, resnet)
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"\xff\xfe\x00",
+        b"{ // settings\n}",
+        b"[1, 2]",
+        b"null",
+        b'{"architecture": {"layers": 3}}',
+        b'{"architecture": "microservices", "pretrained_cfg": true}',
+        b'{"architecture": "vit_base", "pretrained_cfg": {"mean": [0.5, 0.5, 0.5]}}',
+    ],
+)
+def test_another_programs_config_json_is_no_model_card(resnet, tmp_path, content):
+    torch.save(resnet.state_dict(), tmp_path / "resnet.pth")
+    alone = read_weights(str(tmp_path / "resnet.pth"))
+    (tmp_path / "config.json").write_bytes(content)
+    beside = read_weights(str(tmp_path / "resnet.pth"))
+    assert beside.settings == alone.settings
+    torch.testing.assert_close(beside.state, alone.state)
+
+
 @pytest.fixture
 def hub(resnet, tmp_path, monkeypatch):
     """A stand-in for the hub, with one repository."""
@@ -104,7 +125,7 @@ def test_hub_weights_follow_their_model_card(hub, resnet):
     load_for_training(detector, weights)
     assert_same_features(detector, resnet, **statistics)
 
-    (hub / "config.json").write_text(json.dumps({"architecture": "resnetblur18"}))
+    (hub / "config.json").write_text(json.dumps({**card, "architecture": "resnetblur18"}))
     with pytest.raises(InputError, match="variant"):
         read_weights("hf://timm/resnet18.test")
 

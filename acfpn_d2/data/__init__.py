@@ -1,9 +1,10 @@
-"""Reading and checking datasets, and the demo's generated one."""
+"""From label files to checked datasets, and from those to training samples."""
 
-from .catalog import register_coco, registered_dataset
+from .catalog import register_coco
+from .classes import Classes
 from .dataset import Dataset
+from .formats import read_coco
 from .images import read_image
-from .mapper import Mapper
-from .reader import read_coco
+from .samples import Mapper
 
-__all__ = ["Dataset", "Mapper", "read_coco", "read_image", "register_coco", "registered_dataset"]
+__all__ = ["Classes", "Dataset", "Mapper", "read_coco", "read_image", "register_coco"]

@@ -1,17 +1,27 @@
-"""Checked datasets in detectron2's catalogs."""
+"""Datasets in detectron2's catalogs: putting ours there, and asking about anybody's."""
 
 import json
 import logging
 import os
+import pickle
 import tempfile
+from functools import reduce
+from hashlib import sha256
 from typing import IO
 
+from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.utils.file_io import PathManager
 
+from ..errors import InputError
+from ..modeling.detectors import head_setting
+from .classes import Classes
 from .dataset import Dataset
-from .reader import read_coco
+from .formats import read_coco
 
 logger = logging.getLogger(__name__)
+
+Provenance = dict[str, str]  # a `fingerprint`, and `labels` and `images` where they are known
 
 
 def register_coco(
@@ -37,7 +47,7 @@ def register_dataset(name: str, dataset: Dataset) -> None:
         json_file=_GroundTruthFile(dataset),
         image_root=str(dataset.image_root),
         evaluator_type="coco",
-        thing_classes=dataset.class_names,
+        thing_classes=list(dataset.classes.names),
         thing_dataset_id_to_contiguous_id={id_: i for i, id_ in enumerate(dataset.category_ids)},
     )
 
@@ -51,6 +61,53 @@ def registered_dataset(name: str) -> Dataset | None:
     """The dataset behind ``name``, if it came through our reader."""
     json_file = MetadataCatalog.get(name).get("json_file")
     return json_file.dataset if isinstance(json_file, _GroundTruthFile) else None
+
+
+def classes_of(name: str) -> Classes:
+    if dataset := registered_dataset(name):
+        return dataset.classes
+    metadata = MetadataCatalog.get(name)
+    if "thing_classes" not in metadata.as_dict() and name in DatasetCatalog:
+        DatasetCatalog.get(name)  # detectron2's own reader fills the metadata as it loads
+    names = tuple(map(str, metadata.get("thing_classes", ())))
+    return Classes(names, tuple(scored_ids(name)))
+
+
+def scored_ids(name: str) -> list[int]:
+    """Each class's id in the labels that an evaluator reads."""
+    metadata = MetadataCatalog.get(name)
+    indices = metadata.get("thing_dataset_id_to_contiguous_id", {})
+    # Plain ints: a checkpoint with numpy's would not open without running code.
+    ids = {index: int(id_) for id_, index in indices.items()}
+    return [ids.get(index, index) for index in range(len(metadata.get("thing_classes", ())))]
+
+
+def training_classes(cfg: CfgNode) -> Classes:
+    return reduce(Classes.joined, map(classes_of, cfg.DATASETS.TRAIN), Classes())
+
+
+def model_classes(cfg: CfgNode) -> Classes:
+    """``MODEL.CLASS_NAMES``, or else the training sets' classes if the model has as many."""
+    names, count = tuple(cfg.MODEL.CLASS_NAMES), head_setting(cfg, "NUM_CLASSES")
+    if names and len(names) != count:
+        raise InputError(f"MODEL.CLASS_NAMES has {len(names)} names, but the model has {count}.")
+    classes = Classes(names) or training_classes(cfg)
+    return classes if len(classes) == count else Classes()
+
+
+def provenance(name: str) -> Provenance:
+    """Where a dataset comes from. The fingerprint changes with its labels, not its place."""
+    if dataset := registered_dataset(name):
+        sizes = [os.path.getsize(photo.path) for photo in dataset.photos]
+        places = {"labels": str(dataset.json_file), "images": str(dataset.image_root)}
+        content = f"{dataset.digest} {sizes}".encode()
+    elif file := MetadataCatalog.get(name).get("json_file"):
+        with PathManager.open(str(file), "rb") as stream:
+            places, content = {"labels": str(file)}, stream.read()
+    else:
+        records = DatasetCatalog.get(name)
+        places, content = {}, pickle.dumps(records if isinstance(records, list) else name)
+    return {**places, "fingerprint": sha256(content).hexdigest()[:16]}
 
 
 class _GroundTruthFile(os.PathLike[str]):

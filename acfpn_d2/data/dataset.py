@@ -7,7 +7,8 @@ from typing import Any
 
 from detectron2.structures import BoxMode
 
-from .fields import Id
+from .classes import Classes
+from .fields import Id, all_plain_ints
 from .findings import Findings
 from .masks import Box, Mask, as_coco, mask_area
 
@@ -62,23 +63,28 @@ class Photo:
 class Dataset:
     """A COCO file after :func:`read_coco`.
 
-    Ids are the file's own wherever pycocotools can sort them. ``own_image_ids`` and
-    ``own_category_ids`` lead back from the others.
+    Images have the file's own ids wherever pycocotools can sort them. ``own_image_ids`` leads back
+    from the others.
     """
 
     json_file: Path
+    digest: str
     image_root: Path
     photos: list[Photo] = field(default_factory=list)
-    class_names: list[str] = field(default_factory=list)
-    category_ids: list[int] = field(default_factory=list)
+    classes: Classes = field(default_factory=Classes)
     own_image_ids: dict[Id, Any] = field(default_factory=dict)
-    own_category_ids: dict[Id, Any] = field(default_factory=dict)
     warnings: Findings = field(default_factory=Findings)
     sizeless: Findings = field(default_factory=Findings)
     maskless: Findings = field(default_factory=Findings)
 
     def annotations(self) -> Iterator[Annotation]:
         return (annotation for photo in self.photos for annotation in photo.annotations)
+
+    @property
+    def category_ids(self) -> list[int]:
+        """The classes' own ids if pycocotools can sort them, or else a count from 1."""
+        ids = list(self.classes.ids or ())
+        return ids if all_plain_ints(ids) else list(range(1, len(ids) + 1))
 
     @property
     def object_count(self) -> int:
@@ -108,7 +114,8 @@ class Dataset:
 
     def ground_truth(self) -> dict[str, Any]:
         """The same data in COCO's format, as pycocotools needs it."""
-        categories = zip(self.category_ids, self.class_names, strict=True)
+        category_ids = self.category_ids
+        categories = zip(category_ids, self.classes.names, strict=True)
         truth: dict[str, Any] = {
             "info": {},
             "categories": [{"id": id_, "name": name} for id_, name in categories],
@@ -122,7 +129,7 @@ class Dataset:
             {
                 "id": number,  # from 1: pycocotools takes a match with id 0 for no match
                 "image_id": photo.id,
-                "category_id": self.category_ids[one.class_index],
+                "category_id": category_ids[one.class_index],
                 "bbox": list(one.box),
                 "area": photo.area_of(one),
                 "iscrowd": int(one.crowd),

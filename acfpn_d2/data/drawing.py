@@ -55,7 +55,7 @@ def draw_samples(dataset: Dataset, folder: Path, count: int) -> None:
     """Save some of a dataset's images with their labels."""
     for number, photo in enumerate(dataset.samples(count), 1):
         labels = [
-            {**one, "category_name": dataset.class_names[one["category_id"]]}
+            {**one, "category_name": dataset.classes.names[one["category_id"]]}
             for one in photo.record()["annotations"]
         ]
         picture = draw_objects(as_photo(photo.path), labels)

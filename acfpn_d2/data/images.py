@@ -11,16 +11,12 @@ from detectron2.utils.file_io import PathManager
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from ..errors import InputError
+from ..limits import MAX_PIXELS
 from .findings import progress_bar
 
 _UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _FILES_PER_TASK = 16
-
-MAX_PIXELS = 256_000_000  # phones give up to 200 million
-# Pillow's default would refuse those photos. A limit that the program has chosen stands.
-if Image.MAX_IMAGE_PIXELS == 2**30 // 4 // 3:
-    Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 

@@ -15,7 +15,7 @@ def headline(dataset: Dataset) -> str:
     counts = (
         (len(dataset.photos), "image", "images"),
         (dataset.object_count, "object", "objects"),
-        (len(dataset.class_names), "class", "classes"),
+        (len(dataset.classes.names), "class", "classes"),
     )
     sizes = ", ".join(f"{count:,} {one if count == 1 else many}" for count, one, many in counts)
     return f"{dataset.json_file.name}: {sizes}; images in {dataset.image_root}"
@@ -23,7 +23,7 @@ def headline(dataset: Dataset) -> str:
 
 def class_table(dataset: Dataset) -> str:
     """For each class: its images, its objects by COCO's sizes, and its crowd regions."""
-    rows = [[0] * 6 for _ in dataset.class_names]
+    rows = [[0] * 6 for _ in dataset.classes.names]
     for photo in dataset.photos:
         for index in {one.class_index for one in photo.annotations}:
             rows[index][0] += 1
@@ -32,7 +32,7 @@ def class_table(dataset: Dataset) -> str:
             row[1] += not one.crowd
             row[5 if one.crowd else 2 + bisect(_SIZE_LIMITS, photo.area_of(one))] += 1
     return tabulate(
-        [[name, *row] for name, row in zip(dataset.class_names, rows, strict=True)],
+        [[name, *row] for name, row in zip(dataset.classes.names, rows, strict=True)],
         ["class", "images", "objects", "small", "medium", "large", "crowds"],
         disable_numparse=[0],
     )
@@ -42,7 +42,7 @@ def untrainable_classes(dataset: Dataset, masks: bool) -> Findings:
     trainable = {one.class_index for one in dataset.annotations() if one.trainable(masks)}
     crowds = Counter(one.class_index for one in dataset.annotations() if one.crowd)
     findings = Findings()
-    for index, name in enumerate(dataset.class_names):
+    for index, name in enumerate(dataset.classes.names):
         if index in trainable:
             continue
         if crowds[index]:

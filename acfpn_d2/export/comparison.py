@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from detectron2.modeling import detector_postprocess
-from detectron2.structures import Instances
 from PIL import Image
 
-from ..engine.predictor import Predictor
 from ..errors import InputError
+from ..inference import Detections, Predictor
 from ..modeling.detectors import head_setting, set_threshold
 
 logger = logging.getLogger(__name__)
@@ -36,7 +34,7 @@ def threshold_with_detections(predictor: Predictor, photo: Image.Image) -> float
 
 def _run_torch(
     predictor: Predictor, prepared: dict[str, Any]
-) -> tuple[float, Instances, dict[str, Any]]:
+) -> tuple[float, Detections, dict[str, Any]]:
     model: Any = predictor.model
     levels: dict[str, torch.Tensor] = {}
     own = head_setting(predictor.cfg, "SCORE_THRESH_TEST")
@@ -46,10 +44,7 @@ def _run_torch(
             if len(found := predictor.detect(prepared)) >= _ENOUGH_DETECTIONS:
                 break
     set_threshold(model, own)
-    if found.has("pred_masks"):  # under another name, they are not pasted
-        found.small_masks = found.pred_masks[:, 0]
-        found.remove("pred_masks")
-    return threshold, detector_postprocess(found, prepared["height"], prepared["width"]), levels
+    return threshold, found, levels
 
 
 def compare(model: bytes, predictor: Predictor, photos: Sequence[Image.Image]) -> None:
@@ -92,7 +87,7 @@ def compare(model: bytes, predictor: Predictor, photos: Sequence[Image.Image]) -
         logger.info(report)
 
 
-def _matches(actual: dict[str, torch.Tensor], expected: Instances) -> int:
+def _matches(actual: dict[str, torch.Tensor], expected: Detections) -> int:
     """How many of the expected detections the graph has too, in any order."""
 
     def near(name: str, values: torch.Tensor, error: float) -> torch.Tensor:
@@ -101,8 +96,8 @@ def _matches(actual: dict[str, torch.Tensor], expected: Instances) -> int:
         )
         return torch.cdist(ours, theirs, p=torch.inf) <= error
 
-    same = near("classes", expected.pred_classes, 0) & near("scores", expected.scores, _SCORE_ERROR)
-    same &= near("boxes", expected.pred_boxes.tensor, _BOX_ERROR * max(expected.image_size))
-    if expected.has("small_masks"):
-        same &= near("masks", expected.small_masks, _MASK_ERROR)
+    same = near("classes", expected.classes, 0) & near("scores", expected.scores, _SCORE_ERROR)
+    same &= near("boxes", expected.boxes, _BOX_ERROR * max(expected.size))
+    if expected.masks is not None:
+        same &= near("masks", expected.masks, _MASK_ERROR)
     return int(min(same.any(dim=0).sum(), same.any(dim=1).sum()))

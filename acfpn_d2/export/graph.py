@@ -13,8 +13,8 @@ from detectron2.structures import Boxes, ImageList, Instances
 from PIL import Image
 from torch import Tensor, nn
 
+from ..data.resize import InferenceResize
 from ..modeling.detectors import set_threshold
-from ..modeling.layers import speed_up
 from ..modeling.panet import AllLevelPooler
 
 
@@ -24,18 +24,17 @@ class DetectorGraph(nn.Module):
     def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
         super().__init__()
         self.model: Any = copy.deepcopy(model)
-        speed_up(self.model)  # a baseline's stock ROIAlign too
         for module in self.model.modules():
             module.__class__ = _TRACEABLE.get(type(module), type(module))
         self.rgb = cfg.INPUT.FORMAT == "RGB"
-        self.limits = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
-        self.results = ["boxes", "scores", "classes", *["masks"] * cfg.MODEL.MASK_ON]
+        self.resize = InferenceResize(cfg)
+        self.results = ["boxes", "scores", "classes"] + (["masks"] if cfg.MODEL.MASK_ON else [])
         self.output_names = [*self.results, "resized", *cast(Any, model).backbone.output_shape()]
 
     def forward(self, image: Tensor, threshold: Tensor) -> tuple[Tensor, ...]:
         model, own_size = self.model, _size(image.shape[:2])
         set_threshold(model, threshold)
-        size = self._resized(own_size) if self.limits[0] else own_size
+        size = self.resize.size(own_size)
         resized = _Resize.apply(image.permute(2, 0, 1)[None], size)
         pixels = (resized.flip(1) if self.rgb else resized).float()
         pixels = (pixels - model.pixel_mean) / model.pixel_std
@@ -59,14 +58,6 @@ class DetectorGraph(nn.Module):
         boxes = torch.minimum(boxes.clamp(min=0), corner.float())
         keep = Boxes(boxes).nonempty().nonzero()[:, 0]
         return *(x.index_select(0, keep) for x in (boxes, *results)), resized, *levels.values()
-
-    def _resized(self, size: Tensor) -> Tensor:
-        """``ResizeShortestEdge.get_output_shape``, with its rounding."""
-        short, long = (torch.tensor(limit, dtype=torch.float64) for limit in self.limits)
-        sides = size.double()
-        sides = sides * (short / sides.min())
-        sides = sides * torch.minimum(long / sides.max(), torch.ones_like(long))
-        return torch.maximum((sides + 0.5).long(), torch.ones_like(size))
 
 
 def _size(shape: Any) -> Tensor:

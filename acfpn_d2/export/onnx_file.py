@@ -11,15 +11,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from detectron2.modeling import PanopticFPN
+from detectron2.modeling.roi_heads import MaskRCNNConvUpsampleHead
 from PIL import Image
 
 from ..config import flatten
 from ..data.images import ImageSource, as_photo
 from ..data.shapes import scene
-from ..engine.predictor import Predictor
-from ..engine.run_folder import atomic_write
 from ..errors import InputError
+from ..inference import Predictor
 from ..modeling.detectors import head_setting
+from ..paths import atomic_write
 from .comparison import as_input, compare, threshold_with_detections
 from .graph import DetectorGraph
 
@@ -38,7 +40,7 @@ def export_onnx(
 
     Args:
         image: to compare onnxruntime with torch on. By default, one is generated.
-        options: ``threshold`` and ``settings``, as for ``Predictor.from_checkpoint``.
+        options: those of ``Predictor.from_checkpoint``, but for ``device``.
 
     Raises:
         InputError: also if the two disagree. No file is left then.
@@ -70,6 +72,13 @@ def _require_exportable(predictor: Predictor) -> None:
     for key, choices in allowed.items():
         if values[key] not in choices:
             raise InputError(f"A model with {key} {values[key]} can't be exported to ONNX.")
+    model: Any = predictor.model
+    own_masks = values["MODEL.MASK_ON"] and not isinstance(
+        model.roi_heads.mask_head, MaskRCNNConvUpsampleHead
+    )
+    if own_masks or isinstance(model, PanopticFPN):
+        key = "MODEL.ROI_MASK_HEAD.NAME" if own_masks else "MODEL.META_ARCHITECTURE"
+        raise InputError(f"A model with {key} {values[key]} can't be exported to ONNX.")
     if any(values["MODEL.RESNETS.DEFORM_ON_PER_STAGE"]):
         raise InputError(
             "A ResNet with MODEL.RESNETS.DEFORM_ON_PER_STAGE can't be exported: onnxruntime has no "

@@ -5,6 +5,7 @@ from .am import AttentionGuidedModule
 from .build import build_resnet_acfpn_backbone
 from .cem import ContextExtractionModule
 from .detectors import ACFPNRCNN, ACFPNRetinaNet
+from .fast import speed_up
 from .panet import BottomUpPath
 from .pyramid import Pyramid
 
@@ -17,4 +18,5 @@ __all__ = [
     "ContextExtractionModule",
     "Pyramid",
     "build_resnet_acfpn_backbone",
+    "speed_up",
 ]

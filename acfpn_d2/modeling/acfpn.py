@@ -9,7 +9,6 @@ from torch import Tensor
 
 from .am import AttentionGuidedModule
 from .cem import ContextExtractionModule
-from .layers import speed_up
 from .pyramid import Pyramid
 
 
@@ -42,8 +41,6 @@ class ACFPN(Pyramid):
         c5_channels = bottom_up.output_shape()[self.in_features[-1]].channels
         self.cem = ContextExtractionModule(c5_channels, out_channels) if cem is None else cem
         self.am = AttentionGuidedModule(out_channels, c5_channels) if am is None else am
-        speed_up(self.cem)
-        speed_up(self.am)
         self.ramp_steps = max(ramp_steps, 1)
         self.register_buffer("context_gain", torch.ones(()))
 
@@ -51,7 +48,6 @@ class ACFPN(Pyramid):
         # The ramp lives here, not in a hook, so that it works under any trainer.
         if self.training and torch.is_grad_enabled():
             self.context_gain = (self.context_gain + 1 / self.ramp_steps).clamp(max=1)
-        c5 = c5.contiguous(memory_format=torch.channels_last)  # one copy serves CEM and AM
         context = self.am(self.cem(c5), c5) * self.context_gain
         # CUDA's autocast runs GroupNorm in fp32, which would widen every level below.
         return lateral + context.to(lateral.dtype)

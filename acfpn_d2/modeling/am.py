@@ -3,14 +3,14 @@
 Shape letters: B images, C channels, H x W positions.
 """
 
-import torch
 from fvcore.nn.weight_init import c2_xavier_fill
 from torch import Tensor, nn
 
 from ..ops import attention_gate
+from .methods import Switched
 
 
-class AttentionGate(nn.Module):
+class AttentionGate(Switched):
     """How strongly a map's positions attend to each one: (B, C, H, W) to (B, 1, H, W) in 0..1."""
 
     def __init__(self, in_channels: int, channels: int, pooling: str) -> None:
@@ -24,8 +24,8 @@ class AttentionGate(nn.Module):
             nn.init.zeros_(conv.get_parameter("bias"))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
-        return attention_gate(self.query(x), self.key(x), self.pooling)
+        x, blocked = self.in_layout(x), self.methods.use("blocked_gate", x)
+        return attention_gate(self.query(x), self.key(x), self.pooling, blocked)
 
 
 class AttentionGuidedModule(nn.Module):

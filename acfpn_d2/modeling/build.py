@@ -1,13 +1,15 @@
 """From a config to a backbone: check each setting, then construct."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
 
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, ResNet, build_resnet_backbone
 from detectron2.modeling.backbone.fpn import LastLevelP6P7
 
-from ..config import assign, flatten
+from ..config import assign, flatten, roles
 from ..errors import InputError
 from .acfpn import ACFPN
 from .am import AttentionGuidedModule
@@ -15,27 +17,31 @@ from .cem import ContextExtractionModule
 from .checks import check_backbone_settings
 from .deformable import make_deformable
 from .detnet import DetNet
+from .fast import speed_up
 from .panet import BottomUpPath
 from .pyramid import Pyramid
 
-# How a ResNet's weights expect to be fed and strided. No tensor's shape shows these.
-RESNET_CONVENTIONS = (
-    "INPUT.FORMAT",
-    "MODEL.PIXEL_MEAN",
-    "MODEL.PIXEL_STD",
-    "MODEL.RESNETS.STRIDE_IN_1X1",
-)
-# Without the dilation, so that a pyramid with no context can start a dilated AC-FPN.
-_PYRAMID_SETTINGS = (*RESNET_CONVENTIONS, "MODEL.RESNETS.DEPTH", "MODEL.FPN.FUSE_TYPE")
+_P = TypeVar("_P", bound=Pyramid)
 
 
-@BACKBONE_REGISTRY.register()
+def _registered(build: Callable[[CfgNode, ShapeSpec], _P]) -> Callable[[CfgNode, ShapeSpec], _P]:
+    """Register a builder, whose backbone is then fast under anybody's meta-architecture."""
+
+    @wraps(build)
+    def build_fast(cfg: CfgNode, input_shape: ShapeSpec) -> _P:
+        return speed_up(build(cfg, input_shape), cfg.MODEL.get("SPEED_UPS", "auto"))
+
+    BACKBONE_REGISTRY.register(build_fast)
+    return build_fast
+
+
+@_registered
 def build_resnet_acfpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ACFPN:
     """A ResNet under an AC-FPN, from ``MODEL.RESNETS``, ``MODEL.FPN`` and ``MODEL.ACFPN``."""
     return _acfpn(cfg, _resnet(cfg, input_shape))
 
 
-@BACKBONE_REGISTRY.register()
+@_registered
 def build_retinanet_resnet_acfpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ACFPN:
     """AC-FPN with RetinaNet's P6 and P7, which read C5."""
     resnet, last = _resnet(cfg, input_shape), cfg.MODEL.FPN.IN_FEATURES[-1]
@@ -43,20 +49,20 @@ def build_retinanet_resnet_acfpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) 
     return _acfpn(cfg, resnet, top_block=LastLevelP6P7(channels, cfg.MODEL.FPN.OUT_CHANNELS, last))
 
 
-@BACKBONE_REGISTRY.register()
+@_registered
 def build_resnet_acfpn_panet_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ACFPN:
     """AC-FPN, then PANet's bottom-up path."""
     return _acfpn(cfg, _resnet(cfg, input_shape), path=_bottom_up_path(cfg))
 
 
-@BACKBONE_REGISTRY.register()
+@_registered
 def build_resnet_panet_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Pyramid:
     """FPN, then PANet's bottom-up path."""
     resnet = _resnet(cfg, input_shape)
     return _pyramid(cfg, resnet, cfg.MODEL.FPN.IN_FEATURES, path=_bottom_up_path(cfg))
 
 
-@BACKBONE_REGISTRY.register()
+@_registered
 def build_detnet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Pyramid:
     """DetNet under its pyramid, which reads all five of its stages."""
     resnet, norm = _resnet(cfg, input_shape), cfg.MODEL.RESNETS.NORM
@@ -69,14 +75,8 @@ def build_detnet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Pyramid:
     return _pyramid(cfg, DetNet(resnet, "GN" if norm == "FrozenBN" else norm), top_block=None)
 
 
-def trained_settings(values: dict[str, Any]) -> dict[str, Any]:
-    """Those of a flattened config's settings that an AC-FPN's weights are tied to."""
-    return {
-        key: value
-        for key, value in values.items()
-        if key in (*_PYRAMID_SETTINGS, "MODEL.RESNETS.RES5_DILATION")
-        or (key.startswith("MODEL.ACFPN.") and not key.endswith(".DROPOUT"))
-    }
+def _tied_settings(cfg: CfgNode) -> dict[str, Any]:
+    return roles.having(flatten(cfg), roles.CONVENTION, roles.BACKBONE)
 
 
 def _resnet(cfg: CfgNode, input_shape: ShapeSpec) -> ResNet:
@@ -97,14 +97,17 @@ def _bottom_up_path(cfg: CfgNode) -> BottomUpPath:
 def _pyramid(
     cfg: CfgNode, bottom_up: ResNet, in_features: list[str] | None = None, **parts: Any
 ) -> Pyramid:
-    fpn, values = cfg.MODEL.FPN, flatten(cfg)
+    # Without these, so that a pyramid with no context can start a dilated AC-FPN.
+    open_keys = ("MODEL.ACFPN.", "MODEL.RESNETS.RES5_DILATION")
+    settings = {key: v for key, v in _tied_settings(cfg).items() if not key.startswith(open_keys)}
+    fpn = cfg.MODEL.FPN
     return Pyramid(
         bottom_up,
         in_features,
         fpn.OUT_CHANNELS,
         norm=fpn.NORM,
         fuse_type=fpn.FUSE_TYPE,
-        settings={key: values[key] for key in _PYRAMID_SETTINGS},
+        settings=settings,
         **parts,
     )
 
@@ -139,6 +142,6 @@ def _acfpn(cfg: CfgNode, bottom_up: ResNet, **parts: Any) -> ACFPN:
         norm=fpn.NORM,
         fuse_type=fpn.FUSE_TYPE,
         ramp_steps=cfg.SOLVER.WARMUP_ITERS,
-        settings=trained_settings(flatten(cfg)),
+        settings=_tied_settings(cfg),
         **parts,
     )

@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from fvcore.nn.weight_init import c2_xavier_fill
 from torch import Tensor, nn
 
-from ..ops import concat_conv1x1, deform_conv3x3, narrow_conv3x3
+from ..ops import concat_conv1x1, deform_conv3x3, exporting, narrow_conv3x3, precise_deform_conv2d
+from .methods import Switched
 
 NORM_GROUPS = 32
 
 
-class ConcatConvNorm(nn.Conv2d):
+class ConcatConvNorm(nn.Conv2d, Switched):
     """A 1x1 convolution without bias over several maps side by side, then GroupNorm."""
 
     def __init__(self, in_channels: int, out_channels: int) -> None:
@@ -24,10 +25,13 @@ class ConcatConvNorm(nn.Conv2d):
         c2_xavier_fill(self)
 
     def forward(self, *parts: Tensor) -> Tensor:
-        return self.norm(concat_conv1x1(parts, self.weight))
+        if self.methods.use("split_concat", parts[0]):
+            return self.norm(concat_conv1x1(parts, self.weight))
+        maps = [part.expand(-1, -1, *parts[0].shape[2:]) for part in parts]
+        return self.norm(F.conv2d(torch.cat(maps, dim=1), self.weight))
 
 
-class ContextPath(nn.Module):
+class ContextPath(Switched):
     """One path: reduce the channels, then a dilated 3x3 convolution that may be deformable."""
 
     def __init__(
@@ -56,15 +60,21 @@ class ContextPath(nn.Module):
 
     def forward(self, *parts: Tensor) -> Tensor:
         x = F.relu_(self.reduce(*parts))
-        if self.offset is None:
-            x = self.conv(x)
-        else:
-            offset = narrow_conv3x3(x, self.offset.weight, self.offset.bias, self.dilation)
-            x = deform_conv3x3(x, offset, self.conv.weight, self.conv.bias, self.dilation)
+        x = self.conv(x) if self.offset is None else self._deformed(x, self.offset)
         return self.dropout(F.relu(x))
 
+    def _deformed(self, x: Tensor, offset_conv: nn.Conv2d) -> Tensor:
+        rate, weights = self.dilation, (self.conv.weight, self.conv.bias)
+        if self.methods.use("narrow_conv", x):
+            offset = narrow_conv3x3(x, offset_conv.weight, offset_conv.bias, rate)
+        else:
+            offset = offset_conv(x)
+        if self.methods.use("sampled_table", x) or exporting():  # runtimes lack torchvision's
+            return deform_conv3x3(x, offset, *weights, rate)
+        return precise_deform_conv2d(x, offset, *weights, padding=rate, dilation=rate)
 
-class ContextExtractionModule(nn.Module):
+
+class ContextExtractionModule(Switched):
     """Paths of growing dilation over C5, and its global mean, fused into one map.
 
     Args:
@@ -108,7 +118,7 @@ class ContextExtractionModule(nn.Module):
 
     def forward(self, c5: Tensor) -> Tensor:
         """C5 (B, in_channels, H, W) to the context F (B, out_channels, H, W)."""
-        c5 = c5.contiguous(memory_format=torch.channels_last)
+        c5 = self.in_layout(c5)
         branches: list[Tensor] = []
         for path in self.paths:
             branches.append(path(c5, *branches) if self.dense else path(c5))

@@ -1,8 +1,10 @@
-"""Which values a backbone's settings may have."""
+"""Which values a model's settings may have."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any
 
+from detectron2 import modeling
 from detectron2.config import CfgNode
 
 from ..config import flatten
@@ -12,6 +14,18 @@ from .cem import NORM_GROUPS
 from .pyramid import FUSE_TYPES
 
 _STAGES = ["res2", "res3", "res4", "res5"]
+REGISTRIES = {
+    "MODEL.META_ARCHITECTURE": modeling.META_ARCH_REGISTRY,
+    "MODEL.BACKBONE.NAME": modeling.BACKBONE_REGISTRY,
+    "MODEL.ANCHOR_GENERATOR.NAME": modeling.ANCHOR_GENERATOR_REGISTRY,
+    "MODEL.PROPOSAL_GENERATOR.NAME": modeling.PROPOSAL_GENERATOR_REGISTRY,
+    "MODEL.RPN.HEAD_NAME": modeling.RPN_HEAD_REGISTRY,
+    "MODEL.ROI_HEADS.NAME": modeling.ROI_HEADS_REGISTRY,
+    "MODEL.ROI_BOX_HEAD.NAME": modeling.ROI_BOX_HEAD_REGISTRY,
+    "MODEL.ROI_MASK_HEAD.NAME": modeling.ROI_MASK_HEAD_REGISTRY,
+    "MODEL.ROI_KEYPOINT_HEAD.NAME": modeling.ROI_KEYPOINT_HEAD_REGISTRY,
+    "MODEL.SEM_SEG_HEAD.NAME": modeling.SEM_SEG_HEADS_REGISTRY,
+}
 
 _Rule = tuple[Callable[[Any], bool], str]
 
@@ -58,6 +72,17 @@ _RULES: dict[str, _Rule] = {
     "MODEL.RESNETS.RES5_DILATION": _one_of(1, 2),
     "MODEL.RESNETS.DEFORM_ON_PER_STAGE": (lambda switches: len(switches) == 4, "four switches"),
 }
+
+
+def require_registered(cfg: CfgNode, keys: Iterable[str] = REGISTRIES) -> None:
+    """A config only names its parts. Nothing is imported on a config's or a checkpoint's word."""
+    for key in keys:
+        name = attrgetter(key)(cfg)
+        if name not in ("", "PrecomputedProposals") and name not in REGISTRIES[key]:
+            raise InputError(
+                f"{key} is {name!r}, which nothing has registered. Name the module that does with "
+                "--import MODULE, or import it first in your program."
+            )
 
 
 def check_backbone_settings(cfg: CfgNode) -> None:

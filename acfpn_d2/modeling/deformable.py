@@ -9,13 +9,14 @@ from typing import Any
 from detectron2.layers import Conv2d
 from detectron2.modeling.backbone.resnet import DeformBottleneckBlock
 from torch import Tensor, nn
-from torchvision.ops import deform_conv2d
+
+from ..ops import precise_deform_conv2d
 
 
 class _DeformConv2d(Conv2d):
     def forward(self, x: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-        geometry = (self.stride, self.padding, self.dilation)
-        x = deform_conv2d(x, offset, self.weight, self.bias, *geometry, mask=mask)
+        geometry = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+        x = precise_deform_conv2d(x, offset, self.weight, self.bias, mask, **geometry)
         return x if self.norm is None else self.norm(x)
 
 

@@ -1,7 +1,7 @@
 """detectron2's detectors, faster, and with two ways to wrong detections closed."""
 
 from contextlib import AbstractContextManager, nullcontext
-from functools import reduce
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
@@ -11,9 +11,10 @@ from detectron2.structures import ImageList, Instances
 from torch import Tensor, nn
 
 from ..errors import InputError
-from .layers import speed_up
-from .precision import PRECISIONS, reduced_dtype, widen_predictions
-from .pyramid import Pyramid
+from .checks import require_registered
+from .fast import speed_up
+from .fit import Fit
+from .precision import PRECISIONS, keep_results_precise, reduced_dtype
 
 Inputs = list[dict[str, Any]]
 
@@ -28,26 +29,28 @@ class _Detector(nn.Module):
     must be trained before they predict. detectron2's checkpointer only logs them.
 
     Args:
-        precision, compile_backbone: ``MODEL.PRECISION`` and ``MODEL.COMPILE``.
+        precision, compile_backbone, speed_ups: ``MODEL.PRECISION``, ``COMPILE`` and ``SPEED_UPS``.
     """
 
     backbone: Backbone
     device: torch.device
-    _misfit: str | None = None
+    _misfit = ""
 
     @configurable
     def __init__(
-        self, *, precision: str = "float32", compile_backbone: bool = False, **parts: Any
+        self,
+        *,
+        precision: str = "float32",
+        compile_backbone: bool = False,
+        speed_ups: str = "auto",
+        **parts: Any,
     ) -> None:
         super().__init__(**parts)
         if precision not in PRECISIONS:
             raise InputError(f"MODEL.PRECISION is {precision!r}, but must be one of {PRECISIONS}.")
         self.precision, self.compile_backbone = precision, compile_backbone
-        fast = {name: speed_up(part) for name, part in self.named_children()}
-        if precision != "float32":
-            widen_predictions(self)
-        if isinstance(self.backbone, Pyramid):
-            self.backbone.channels_last = all(fast[name] for name in fast.keys() - {"backbone"})
+        keep_results_precise(self)
+        speed_up(self, speed_ups)
         if compile_backbone:
             # The layouts are chosen already. The compiler's choice would tie training to one size.
             self.backbone.compile(fullgraph=True, options={"layout_optimization": False})
@@ -58,6 +61,7 @@ class _Detector(nn.Module):
             **cast(Any, super()).from_config(cfg),
             "precision": cfg.MODEL.get("PRECISION", "float32"),
             "compile_backbone": cfg.MODEL.get("COMPILE", False),
+            "speed_ups": cfg.MODEL.get("SPEED_UPS", "auto"),
         }
 
     def preprocess_image(self, batched_inputs: Inputs) -> ImageList:
@@ -74,29 +78,19 @@ class _Detector(nn.Module):
         return torch.autocast(self.device.type, dtype)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        given = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
-        if "backbone.settings" in given and any(
-            k.startswith(("roi_heads.", "head.")) for k in given
-        ):
-            own = self.state_dict()
-            misfits = [
-                f"has no {name} of this model's shape"
-                for name, _ in self.named_parameters()
-                if prefix + name not in state
-            ]
-            misfits += [
-                f"has {key}, which this model lacks"
-                for key in given
-                if key.startswith("backbone.") and key.endswith(".weight") and key not in own
-            ]
-            self._misfit = next(iter(misfits), None)
+        given = {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
+        has_heads = any(key.startswith(("roi_heads.", "head.")) for key in given)
+        if has_heads and "backbone.settings" in given:
+            # A head that the config switches off changes no other result.
+            fit = Fit.of(self.state_dict(), given).where(unused=r"backbone\.")
+            self._misfit = fit.faults()
         super()._load_from_state_dict(state, prefix, *args)
 
     def _safe_batches(self, inputs: Inputs) -> list[slice]:
         if self._misfit:
             raise InputError(
-                f"The checkpoint {self._misfit}. Use its run's config.yaml, or the same backbone, "
-                "heads and NUM_CLASSES."
+                f"The checkpoint doesn't fit the model:\n{self._misfit}\n"
+                "Use its run's config.yaml, or the same backbone, heads and NUM_CLASSES."
             )
         if len(inputs) == 1 or len(set(map(self._padded_size, inputs))) == 1:
             return [slice(None)]
@@ -113,7 +107,7 @@ class ACFPNRCNN(_Detector, GeneralizedRCNN):
 
     def forward(self, batched_inputs: Inputs) -> Any:
         if self.training:
-            self._misfit = None
+            self._misfit = ""
         with self._autocast():
             return super().forward(batched_inputs)
 
@@ -138,7 +132,7 @@ class ACFPNRetinaNet(_Detector, RetinaNet):
     def forward(self, batched_inputs: Inputs) -> Any:
         with self._autocast():
             if self.training:
-                self._misfit = None
+                self._misfit = ""
                 return super().forward(batched_inputs)
             results = []
             for some in self._safe_batches(batched_inputs):
@@ -148,10 +142,8 @@ class ACFPNRetinaNet(_Detector, RetinaNet):
 
 def is_a(cfg: CfgNode, *detectors: type) -> bool:
     """Whether the config's meta-architecture is one of ``detectors``, or a subclass."""
-    name = cfg.MODEL.META_ARCHITECTURE
-    if name not in META_ARCH_REGISTRY:
-        raise InputError(f"MODEL.META_ARCHITECTURE is {name!r}, which nothing has registered.")
-    built = META_ARCH_REGISTRY.get(name)
+    require_registered(cfg, ["MODEL.META_ARCHITECTURE"])
+    built = META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE)
     return isinstance(built, type) and issubclass(built, detectors)
 
 
@@ -161,7 +153,7 @@ def head_key(cfg: CfgNode, name: str) -> str:
 
 
 def head_setting(cfg: CfgNode, name: str) -> Any:
-    return reduce(getattr, head_key(cfg, name).split("."), cfg)
+    return attrgetter(head_key(cfg, name))(cfg)
 
 
 def set_threshold(model: nn.Module, threshold: Any) -> None:

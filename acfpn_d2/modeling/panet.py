@@ -44,7 +44,8 @@ class BottomUpPath(nn.Module):
     def forward(self, levels: list[Tensor]) -> list[Tensor]:
         path = levels[:1]
         for level, down, out in zip(levels[1:], self.down, self.out, strict=True):
-            path.append(out(down(path[-1]) + level))
+            # CUDA's autocast runs GroupNorm in fp32, and the levels must share one dtype.
+            path.append(out(down(path[-1]) + level).to(level.dtype))
         return path
 
 

@@ -11,7 +11,7 @@ from detectron2.modeling import Backbone
 from fvcore.nn.weight_init import c2_xavier_fill
 from torch import Tensor, nn
 
-from .layers import speed_up
+from .methods import NONE, Methods
 from .settings import check_settings, decode_settings, encode_settings
 
 FUSE_TYPES = ("sum", "avg")
@@ -47,12 +47,12 @@ class Pyramid(Backbone):
             and weights saved under other values are refused.
 
     Attributes:
-        channels_last: leave the levels in the layout that they are computed in. Off by default, as
-            stock heads are slower on it.
+        head_methods: those of the heads that read the levels. Unless these work channels-last, the
+            levels get the stock layout.
     """
 
     settings: Tensor
-    channels_last = False
+    head_methods: Methods = NONE
 
     def __init__(
         self,
@@ -97,8 +97,6 @@ class Pyramid(Backbone):
             f"p{first + i}" for i in range(len(shapes) + (top_block.num_levels if top_block else 0))
         ]
         self.register_buffer("settings", encode_settings(settings or {}))
-        for part in self.children():
-            speed_up(part)
 
     @property
     def size_divisibility(self) -> int:
@@ -133,7 +131,7 @@ class Pyramid(Backbone):
                 step = 2 ** self.levels[-1] // self.in_strides[-1]
                 top = _subsample(features[self.in_features[-1]], step)
             outputs += self.top_block(top)
-        if not self.channels_last:
+        if not self.head_methods.use("channels_last_rest", images):
             outputs = [level.contiguous() for level in outputs]
         return dict(zip(self._out_features, outputs, strict=True))
 

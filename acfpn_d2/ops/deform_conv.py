@@ -1,13 +1,32 @@
 """Deformable 3x3 convolution: project, then sample."""
 
+from contextlib import nullcontext
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchvision.ops import deform_conv2d
 
 from .conv import channels_last_conv
 from .tracing import exporting
 
 TAPS = 9
+
+
+def precise_deform_conv2d(
+    x: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None = None,
+    **geometry: Any,
+) -> Tensor:
+    """torchvision's ``deform_conv2d``, in the weights' dtype: the CPU has no 16-bit kernel."""
+    wide, offset = x.to(weight.dtype), offset.to(weight.dtype)
+    mask = None if mask is None else mask.to(weight.dtype)
+    with torch.autocast(x.device.type, enabled=False) if x.is_cpu else nullcontext():
+        return deform_conv2d(wide, offset, weight, bias, mask=mask, **geometry).to(x.dtype)
 
 
 def deform_conv3x3(

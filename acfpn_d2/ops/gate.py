@@ -20,14 +20,15 @@ _GPU_BLOCK = 2**24
 _MIN_KEYS_PER_BLOCK = 32
 
 
-def attention_gate(query: Tensor, key: Tensor, pooling: str = "avg") -> Tensor:
+def attention_gate(
+    query: Tensor, key: Tensor, pooling: str = "avg", blocked: bool = True
+) -> Tensor:
     """``gate[j] = pool over i of sigmoid(query[:, i] . key[:, j])``, without the N x N matrix.
-
-    An exported graph does hold that matrix, as one block.
 
     Args:
         query, key: (B, C, H, W).
         pooling: "avg" or "max".
+        blocked: False makes the whole matrix after all, as an exported graph always does.
 
     Returns:
         (B, 1, H, W), in the inputs' dtype or fp32, whichever is wider.
@@ -36,10 +37,11 @@ def attention_gate(query: Tensor, key: Tensor, pooling: str = "avg") -> Tensor:
         raise ValueError(f"pooling is {pooling!r}, not one of {POOLINGS}")
     batch, _, height, width = key.shape
     queries, keys = (x.flatten(2).transpose(1, 2).contiguous() for x in (query, key))
+    blocked = blocked and not exporting()
     if pooling == "avg":
-        gates = (_mean_sigmoid if exporting() else _blocked_mean_sigmoid)(queries, keys)
+        gates = (_blocked_mean_sigmoid if blocked else _mean_sigmoid)(queries, keys)
     else:  # sigmoid rises, so only each key's best query counts, in value and in gradient
-        best = (_best_query if exporting() else _blocked_best_query)(queries, keys)
+        best = (_blocked_best_query if blocked else _best_query)(queries, keys)
         partners = queries.gather(1, best[..., None].expand_as(keys))
         gates = (partners.to(_precise(keys)) * keys).sum(dim=2).sigmoid()
     return gates.view(batch, 1, height, width)

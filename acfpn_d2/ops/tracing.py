@@ -8,10 +8,8 @@ def exporting() -> bool:
 
     Such a graph must hold standard operators only, and no Python loop or branch on a map's size.
     """
-    if torch.compiler.is_dynamo_compiling():  # there, is_exporting() is True for torch.compile too
-        return False
-    is_exporting = getattr(torch.compiler, "is_exporting", None)  # since torch 2.7
-    return torch.jit.is_tracing() or (is_exporting is not None and is_exporting())
+    # Not is_exporting(): it is missing before torch 2.7, and later true for torch.compile too.
+    return recording() and not torch.compiler.is_dynamo_compiling()
 
 
 def recording() -> bool:

@@ -1,0 +1,88 @@
+"""Completing a config from trained weights, in order to score them or to predict with them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from detectron2.modeling import RetinaNet
+
+from ..config import Draft, Origin, default_config, flatten, roles
+from ..config.roles import Use, role_of
+from ..errors import InputError
+from ..modeling.detectors import head_key, is_a
+from ..modeling.runnable import make_runnable
+from .weights import Weights
+
+# Switches of detectron2's main branch that change what a model predicts.
+_NEWER_SWITCHES = ["MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE"]
+
+
+def adopt(draft: Draft, weights: Weights, typed: Mapping[str, Any], use: Use) -> None:
+    """Apply the weights' settings and the typed ones. Each typed one takes effect or is refused."""
+    stored, why = weights.settings, "The checkpoint has"
+    if not weights.is_ours:
+        _require_described_detector(draft, weights)
+    declare_stored_keys(draft, weights)
+    inherited = {key: value for key, value in stored.items() if role_of(key).inherited}
+    unset = {key: value for key, value in inherited.items() if draft.origin(key) == Origin.DEFAULT}
+    draft.put(unset, Origin.CHECKPOINT)
+    draft.put_typed(typed)
+
+    draft.require({key: value for key, value in inherited.items() if role_of(key).tied}, why)
+    # A user's file may choose how the model is tested, but not what model it is.
+    chosen_at_test = roles.having(inherited, roles.TEST_TIME, roles.METRIC)
+    draft.suggest(chosen_at_test, why, up_to=Origin.CHECKPOINT)
+    structure = {key: value for key, value in inherited.items() if key not in chosen_at_test}
+    draft.suggest(structure, why, up_to=Origin.RUN)
+    if not weights.is_ours:
+        draft.require({head_key(draft.cfg, "NUM_CLASSES"): weights.class_count}, why)
+
+    make_runnable(draft, stored)
+    _require_effect(draft, weights, typed, use)
+
+
+def declare_stored_keys(draft: Draft, weights: Weights) -> None:
+    """Other people's keys come with the checkpoint. Their code doesn't."""
+    for key in _NEWER_SWITCHES:
+        if weights.settings.get(key) and key not in flatten(default_config()):
+            raise InputError(f"{weights.source} needs {key}, which this detectron2 lacks.")
+    draft.declare(weights.settings, Origin.CHECKPOINT)
+
+
+def _require_described_detector(draft: Draft, weights: Weights) -> None:
+    if weights.class_count is None:
+        raise InputError(
+            f"{weights.source} is no trained detector: its heads' weights are missing. Give a "
+            "checkpoint, such as a run's model_final.pth."
+        )
+    if not draft.has_config:
+        raise InputError(
+            f"{weights.source} holds no config, so its model is unknown. Give the one that it was "
+            "trained with: --config-file YAML, or config= in Python."
+        )
+
+
+def _require_effect(draft: Draft, weights: Weights, typed: Mapping[str, Any], use: Use) -> None:
+    """The keys of the training command may stay, as long as they are true of these weights."""
+    cfg, values = draft.cfg, draft.values()
+    switches = {
+        "MODEL.RETINANET.": is_a(cfg, RetinaNet),
+        "MODEL.RPN.": not is_a(cfg, RetinaNet),
+        "MODEL.ROI_": not is_a(cfg, RetinaNet),
+        "MODEL.ROI_MASK_HEAD.": cfg.MODEL.MASK_ON,
+        "MODEL.ROI_KEYPOINT_HEAD.": cfg.MODEL.KEYPOINT_ON,
+        "TEST.AUG.M": cfg.TEST.AUG.ENABLED,
+        "TEST.AUG.FLIP": cfg.TEST.AUG.ENABLED,
+    }
+    parts_off = tuple(prefix for prefix, on in switches.items() if not on)
+    for key in typed:
+        role, is_true = role_of(key), weights.settings.get(key) == values[key]
+        may_be_true = is_true or key not in weights.settings
+        if role.use == Use.TRAINING and not may_be_true:
+            cause = "it bears on training alone"
+        elif role.use == Use.SCORING < use:
+            cause = "it bears on scoring alone, which is `acfpn train --eval-only`"
+        elif key.startswith(parts_off) and not is_true:
+            cause = "that part is not in this model, or is switched off"
+        else:
+            continue
+        raise InputError(f"{key} {values[key]} would have no effect: {cause}. Leave it out.")

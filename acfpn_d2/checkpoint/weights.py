@@ -1,0 +1,100 @@
+"""A weights file's content, and our own format for it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import yaml
+from detectron2.config import CfgNode
+from torch import Tensor, nn
+
+from ..config import flatten
+from ..data.catalog import Provenance, classes_of
+from ..data.classes import Classes
+from ..errors import InputError
+from ..modeling.settings import decode_settings
+
+FORMAT_VERSION = 1
+
+
+def checkpoint_content(model: nn.Module, cfg: CfgNode, classes: Classes) -> dict[str, Any]:
+    """What every checkpoint of ours holds. A trainer adds its own entries."""
+    state = model.state_dict()
+    if broken := non_finite(state):
+        raise FloatingPointError(f"{broken[0]} is not finite")
+    return {
+        "acfpn_format": FORMAT_VERSION,
+        "model": state,
+        "config": cfg.dump(),
+        "class_names": list(classes.names),
+        "class_ids": list(classes.ids) if classes.ids else None,
+    }
+
+
+def non_finite(state: Mapping[str, Tensor]) -> list[str]:
+    return [key for key, tensor in state.items() if not torch.isfinite(tensor).all()]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """
+    Attributes:
+        source: ``MODEL.WEIGHTS`` as the user gave it.
+        state: the tensors.
+        settings: the settings that they are known to belong to, by dotted key.
+        extras: the file's other entries.
+    """
+
+    source: str
+    state: dict[str, Tensor]
+    settings: dict[str, Any] = field(default_factory=dict)
+    extras: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, source: str, state: dict[str, Tensor], extras: dict[str, Any]) -> "Weights":
+        """With the settings that the file records."""
+        settings = {}
+        if extras.get("acfpn_format", 0) > FORMAT_VERSION:
+            raise InputError(f"{source} was saved by a newer acfpn_d2. Upgrade this one.")
+        if "acfpn_format" in extras:
+            settings = flatten(yaml.safe_load(extras["config"]))
+        elif "backbone.settings" in state:
+            settings = decode_settings(state["backbone.settings"])
+        return cls(source, state, settings, extras)
+
+    @property
+    def is_ours(self) -> bool:
+        return "acfpn_format" in self.extras
+
+    @property
+    def steps_done(self) -> int:
+        return self.extras.get("iteration", -1) + 1
+
+    @property
+    def datasets(self) -> dict[str, Provenance]:
+        return self.extras.get("datasets", {}) if self.is_ours else {}
+
+    @property
+    def classes(self) -> Classes:
+        if not self.is_ours:
+            return Classes()
+        names, ids = tuple(self.extras["class_names"]), self.extras.get("class_ids")
+        # Release 0.1 stored no ids, but COCO's are known.
+        if (
+            "class_ids" not in self.extras
+            and names == (coco := classes_of("coco_2017_train")).names
+        ):
+            return coco
+        return Classes(names, tuple(ids) if ids else None)
+
+    @property
+    def class_count(self) -> int | None:
+        """As the last layer shows it. None: there are no trained heads."""
+        for key, scores in self.state.items():
+            if re.search(r"box_pred.*cls_score\.bias", key):
+                return len(scores) - 1  # less the background
+            if key == "head.cls_score.bias":  # RetinaNet: for each anchor, the classes and 4 deltas
+                return 4 * len(scores) // len(self.state["head.bbox_pred.bias"])
+        return None

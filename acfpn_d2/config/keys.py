@@ -1,0 +1,46 @@
+"""The keys that this package adds to detectron2's config. Each has a row in ``roles.py``."""
+
+from detectron2.config import CfgNode, get_cfg
+
+
+def add_acfpn_config(cfg: CfgNode) -> None:
+    """Add AC-FPN's keys, at the paper's values. Call it before ``cfg.merge_from_file``."""
+    cfg.MODEL.ACFPN = CfgNode()
+
+    cem = cfg.MODEL.ACFPN.CEM = CfgNode()
+    cem.DILATIONS = [3, 6, 12, 18, 24]  # one path for each rate (Table XII)
+    cem.DEFORMABLE = True  # the paths learn where to sample (Table VI)
+    cem.DENSE = True  # a path reads the earlier paths too, not C5 alone (Table VII)
+    cem.GLOBAL_CONTEXT = True  # the branch on C5's mean
+    cem.MID_CHANNELS = 512  # a path's width after its 1x1 reduction; a multiple of 32
+    cem.PATH_CHANNELS = 256  # the output width of each path and of the global branch
+    cem.DROPOUT = 0.0  # on each path's output, in training only
+
+    am = cfg.MODEL.ACFPN.AM = CfgNode()
+    am.CXAM = True  # context attention: a gate from CEM's output (Table VIII)
+    am.CNAM = True  # content attention: a gate from C5 (Table VIII)
+    am.CXAM_CHANNELS = 128  # the width of CxAM's queries and keys
+    am.CNAM_CHANNELS = 256  # the width of CnAM's queries and keys
+    am.POOLING = "avg"  # "avg" or "max" over the affinities (Table IX)
+
+    # "float32"; "reduced", the fastest 16-bit type that the device has; or "bfloat16".
+    cfg.MODEL.PRECISION = "float32"
+    cfg.MODEL.COMPILE = False  # run the backbone through torch.compile
+    # "auto", the methods that are known to win on the device, or "none", stock layers alone. Either
+    # may go on to switch single methods, as in "auto,-folded_norm".
+    cfg.MODEL.SPEED_UPS = "auto"
+    # The name of each class that the model predicts. Empty: those of DATASETS.TRAIN.
+    cfg.MODEL.CLASS_NAMES = []
+    # Where a dataset is named by its JSON file: its image folder. Empty: found from the file.
+    cfg.DATASETS.TRAIN_IMAGES = ""
+    cfg.DATASETS.TEST_IMAGES = ""
+    # The number of GPUs that a shipped config's batch is meant for. With fewer, train_net.py keeps
+    # the images per GPU and scales the rate and the schedule. 0: the batch is used as it is.
+    cfg.SOLVER.RECIPE_GPUS = 0
+
+
+def default_config() -> CfgNode:
+    """detectron2's defaults with AC-FPN's keys."""
+    cfg = get_cfg()
+    add_acfpn_config(cfg)
+    return cfg

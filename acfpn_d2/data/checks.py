@@ -1,0 +1,276 @@
+"""The one set of checks on labels: it normalises what is unambiguous and refuses the rest."""
+
+import math
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import InputError
+from ..paths import absolute
+from .classes import Classes
+from .conventions import box_iou, misread_convention
+from .dataset import Annotation, Dataset, Photo
+from .fields import all_plain_ints, as_flag, as_number, id_key
+from .findings import Findings, progress_bar
+from .images import inspect_images
+from .locate import find_image_root, image_path
+from .masks import Box, UnusableMask, read_mask
+
+DECODE_UP_TO = 2000  # images; a larger set would make every start wait
+
+_Record = dict[str, Any]
+_NO_BOX = (math.nan,) * 4
+_BOX_ADVICE = "A bbox is [x, y, width, height] in pixels, from the object's top-left corner."
+_MASK_ADVICE = (
+    "MODEL.MASK_ON needs a mask for each object. Add or mend the masks, or train on boxes with "
+    "--config-file faster_rcnn_acfpn_R50."
+)
+
+
+class Records(NamedTuple):
+    """What a label file holds, unchecked, with COCO's fields. ``digest`` is of its bytes."""
+
+    file: Path
+    digest: str
+    images: list[_Record]
+    categories: list[_Record]
+    annotations: list[_Record]
+
+
+def checked_dataset(
+    records: Records, image_root: str | os.PathLike[str] | None, masks: bool, decode: bool | None
+) -> Dataset:
+    """The arguments are ``read_coco``'s."""
+    path, digest, images, categories, annotations = records
+    names = [name for image in images if isinstance(name := image.get("file_name"), str)]
+    if image_root:
+        root = absolute(image_root)
+        if not root.is_dir():
+            raise InputError(f"{path}: its image folder, {root}, does not exist.")
+    else:
+        root = find_image_root(path, names) if names else path.parent
+
+    reader = _Reader(Dataset(path, digest, root))
+    reader.read_categories(categories, annotations)
+    reader.read_images(images, len(images) <= DECODE_UP_TO if decode is None else decode)
+    reader.read_annotations(annotations)
+    if reader.dataset.too_many_left_out(masks):
+        reader.problems.extend(reader.dataset.left_out(masks))
+    if reader.problems:
+        raise reader.problems.refusal(path)
+    return reader.dataset
+
+
+class _Reader:
+    """Fills a dataset list by list, and goes on after a problem so as to report them all."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+        self.problems = Findings()
+        # By id key. None marks a record that is already reported, so that nothing else is blamed.
+        self.class_index: dict[str | None, int | None] = {}
+        self.photos: dict[str | None, Photo | None] = {}
+
+    def _by_id(self, records: list[_Record], kind: str, label: str) -> dict[str, _Record]:
+        """The records that have an id of their own, in the order of their ids."""
+        found: dict[str, _Record] = {}
+        advice = f"Give each {kind} an id of its own."
+        for number, record in enumerate(records, 1):
+            key = id_key(record.get("id"))
+            if key is None:
+                self.problems.add(f"{kind} no. {number} ({record.get(label)}) has no id", advice)
+            elif key not in found:
+                found[key] = record
+            elif found[key] != record:
+                both = f"{found[key].get(label)} and {record.get(label)}"
+                self.problems.add(f"{kind} id {key} is used for both {both}", advice)
+        if all(key.removeprefix("-").isdecimal() for key in found):
+            return dict(sorted(found.items(), key=lambda item: int(item[0])))
+        return found
+
+    def read_categories(self, categories: list[_Record], annotations: list[_Record]) -> None:
+        used = {id_key(annotation.get("category_id")) for annotation in annotations}
+        by_id = self._by_id(categories, "category", "name")
+        children = Counter(str(one.get("supercategory")) for one in by_id.values())
+        names: list[str] = []
+        own_ids = []
+        for key, category in by_id.items():
+            name = category.get("name")
+            has_children = children[str(name)] > (category.get("supercategory") == name)
+            if has_children and key not in used:
+                continue  # a heading that some tools export, not a class
+            name = "" if name is None else str(name).strip()
+            self.class_index[key] = None
+            advice = "Classes are matched by name, so give each category a name of its own."
+            if not name:
+                self.problems.add(f"category {key} has no name", advice)
+            elif name in names:
+                self.problems.add(f"category {key} repeats the name {name!r}", advice)
+            else:
+                self.class_index[key] = len(names)
+                names.append(name)
+                own_ids.append(category["id"])
+        self.dataset.classes = Classes(tuple(names), tuple(own_ids))
+
+    def read_images(self, images: list[_Record], decode: bool) -> None:
+        by_id = self._by_id(images, "image", "file_name")
+        own_ids = [image["id"] for image in by_id.values()]
+        if not (all_plain_ints(own_ids) or all(isinstance(one, str) for one in own_ids)):
+            self.dataset.own_image_ids = dict(zip(by_id, own_ids, strict=True))
+
+        self.photos.update(dict.fromkeys(by_id))
+        paths: dict[str, str] = {}
+        for key, image in by_id.items():
+            if isinstance(name := image.get("file_name"), str) and name:
+                paths[key] = image_path(self.dataset.image_root, name)
+            else:
+                self.problems.add(f"image {key} has no file_name", "Give each image its file.")
+
+        first_with: dict[str, str] = {}
+        headers = inspect_images(list(paths.values()), decode)
+        for (key, path), header in zip(paths.items(), headers, strict=True):
+            image = by_id[key]
+            if isinstance(header, str):
+                self.problems.add(
+                    f"image {key} ({image['file_name']}) {header}",
+                    f"Put a sound copy in {self.dataset.image_root}, or remove the record.",
+                )
+            elif first_with.setdefault(path, key) != key:
+                self.problems.add(
+                    f"images {first_with[path]} and {key} are both the file {path}",
+                    "Each record would teach the other's objects as background. Merge the records.",
+                )
+            else:
+                photo_id = key if self.dataset.own_image_ids else image["id"]
+                photo = Photo(photo_id, path, header.width, header.height)
+                if self._size_fits(image, photo, header.orientation):
+                    self.photos[key] = photo
+                    self.dataset.photos.append(photo)
+
+    def _size_fits(self, image: _Record, photo: Photo, orientation: int) -> bool:
+        who, width, height = f"image {photo.id} ({image['file_name']})", photo.width, photo.height
+        given = as_number(image.get("width")), as_number(image.get("height"))
+        if (given[0] or width, given[1] or height) != (width, height):
+            turned = f" once its EXIF orientation, {orientation}, is applied"
+            self.problems.add(
+                f"{who} is labelled as {image.get('width')}x{image.get('height')}, but its width "
+                f"and height are {width}x{height}{turned if orientation > 1 else ''}",
+                "Labels must fit the upright image. Export them again with the images that were "
+                "labelled, or remove an EXIF tag that the labelling tool ignored.",
+            )
+            return False
+        size_shows_the_turn = orientation >= 5 and width != height and any(given)
+        if orientation > 1 and not size_shows_the_turn:
+            photo.doubtful = True
+            self.dataset.warnings.add(
+                f"{who} has EXIF orientation {orientation}, and is turned as a viewer turns it",
+                "Nothing in the file shows whether the labels were drawn on the turned image. See "
+                "them with `acfpn check-data --draw`; if they don't fit, remove the EXIF tag.",
+            )
+        return True
+
+    def read_annotations(self, annotations: list[_Record]) -> None:
+        accepted: list[tuple[_Record, Photo]] = []
+        evidence = np.empty((len(annotations), 11))  # box, its mask's box, image size, area
+        for record in progress_bar(annotations, desc="Checking objects"):
+            image_key, class_key = id_key(record.get("image_id")), id_key(record.get("category_id"))
+            photo = self.photos.get(image_key)
+            if image_key not in self.photos:
+                self._unlisted(record, photo, "image_id", "images")
+            if class_key not in self.class_index:
+                self._unlisted(record, photo, "category_id", "categories")
+            if photo is not None and (read := self._read_annotation(record, photo, class_key)):
+                one, mask_box = read
+                photo.annotations.append(one)
+                size = photo.width, photo.height
+                evidence[len(accepted)] = *one.box, *mask_box, *size, one.area or math.nan
+                accepted.append((record, photo))
+        if accepted:
+            self._check_boxes(accepted, evidence[: len(accepted)])
+
+    def _unlisted(self, record: _Record, photo: Photo | None, field: str, listing: str) -> None:
+        self.problems.add(
+            f"{_name(record, photo)} has {field} {record.get(field)!r}, which is not listed",
+            f'List it under "{listing}", or remove the annotation.',
+        )
+
+    def _read_annotation(
+        self, record: _Record, photo: Photo, class_key: str | None
+    ) -> tuple[Annotation, Box] | None:
+        mask, mask_box, instead = None, _NO_BOX, ""
+        try:
+            mask, mask_box = read_mask(record.get("segmentation"), photo.width, photo.height)
+        except UnusableMask as error:
+            instead = str(error)
+
+        given = record.get("bbox")
+        box: Any = tuple(map(as_number, given)) if isinstance(given, list) else ()
+        if mask is not None and (not given or box == (0, 0, 0, 0)):
+            box = mask_box
+        elif len(box) != 4 or None in box or box[2] < 0 or box[3] < 0:
+            found = f"the bbox {given}" if given else "no bbox"
+            self.problems.add(f"{_name(record, photo)} has {found}", _BOX_ADVICE)
+            return None
+
+        crowd = as_flag(record.get("iscrowd"))
+        if crowd is None or ("ignore" in record and as_flag(record["ignore"]) and not crowd):
+            field = "iscrowd" if crowd is None else "ignore"
+            self.problems.add(
+                f"{_name(record, photo)} has {field} {record[field]!r}",
+                "Use iscrowd 1 for a region to ignore, and iscrowd 0 for an object.",
+            )
+            return None
+
+        area = as_number(record.get("area"))
+        class_index = self.class_index.get(class_key) or 0  # a bad class is already a problem
+        one = Annotation(class_index, box, mask, area if area and area > 0 else None, crowd)
+        if not crowd and not one.has_size:
+            self.dataset.sizeless.add(
+                f"{_name(record, photo)} has a bbox of zero size, {given}",
+                "Mend or remove such objects.",
+            )
+        elif not crowd and mask is None:
+            self.dataset.maskless.add(f"{_name(record, photo)} has {instead}", _MASK_ADVICE)
+        return one, mask_box
+
+    def _check_boxes(self, accepted: list[tuple[_Record, Photo]], evidence: np.ndarray) -> None:
+        boxes, mask_boxes, sizes, areas = np.split(evidence, [4, 8, 10], axis=1)
+        if convention := misread_convention(boxes, sizes, mask_boxes, areas[:, 0]):
+            record, photo = accepted[0]
+            example = f"{_name(record, photo)} has {record.get('bbox')}"
+            self.problems.add(
+                f"the bbox fields seem to be {convention}: {example}",
+                f"{_BOX_ADVICE} If yours are so, and only overhang their images, clip them.",
+            )
+            return
+
+        corner, extent = boxes[:, :2], boxes[:, 2:]
+        sized = (extent > 0).all(1)
+        outside = sized & ((corner >= sizes) | (corner + extent <= 0)).any(1)
+        for record, photo in (accepted[i] for i in np.flatnonzero(outside)):
+            self.problems.add(
+                f"{_name(record, photo)} has the bbox {record.get('bbox')}, outside its image of "
+                f"{photo.width}x{photo.height}",
+                _BOX_ADVICE,
+            )
+
+        # A tiny object's box and mask may differ by rounding alone.
+        apart = (box_iou(boxes, mask_boxes) < 0.25) & (abs(boxes - mask_boxes).max(1) > 3)
+        misfits = Findings()
+        for record, photo in (accepted[i] for i in np.flatnonzero(apart & sized & ~outside)):
+            photo.doubtful = True
+            misfits.add(
+                f"{_name(record, photo)} has a segmentation that doesn't fit its bbox",
+                "Both must be in the image's pixels. See them with `acfpn check-data --draw`.",
+            )
+        self.dataset.warnings.extend(misfits)
+        if len(misfits) > np.count_nonzero(~np.isnan(mask_boxes[:, 0])) / 2:  # a broken export
+            self.dataset.maskless.extend(misfits)
+
+
+def _name(annotation: _Record, photo: Photo | None) -> str:
+    name = f"annotation {annotation['id']}" if "id" in annotation else "an annotation"
+    return name if photo is None else f"{name} ({os.path.basename(photo.path)})"

@@ -1,0 +1,147 @@
+"""A config's datasets: are they there, and do they suit the model?"""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.utils.file_io import PathManager
+
+from ..errors import InputError
+from ..modeling.detectors import head_key, head_setting
+from .catalog import Provenance, classes_of, register_dataset, registered_dataset
+from .classes import Classes
+from .dataset import Dataset
+from .formats import read_coco
+from .summary import crowded_images, headline, untrainable_classes
+
+logger = logging.getLogger(__name__)
+
+
+def is_file_name(name: str) -> bool:
+    """A dataset may be named by its JSON file, so that a run's config is all that a rerun needs."""
+    return os.path.isabs(name) or name.lower().endswith(".json")
+
+
+def short_name(name: str) -> str:
+    return Path(name).stem if is_file_name(name) else name
+
+
+def open_datasets(
+    cfg: CfgNode, train: bool, earlier: Mapping[str, Provenance], decode: bool | None
+) -> list[str]:
+    """Read the datasets named by file, and look for the others' files. One error tells all.
+
+    Args:
+        train: open the training sets too.
+        earlier: a checkpoint's datasets, for the names that only its own program registered.
+
+    Returns:
+        The datasets' names.
+    """
+    image_roots, reports = _image_roots(cfg, train), []
+    for name, image_root in image_roots.items():
+        labels = name if is_file_name(name) else None
+        if labels is None and name not in DatasetCatalog and "images" in earlier.get(name, {}):
+            labels, image_root = earlier[name]["labels"], earlier[name]["images"]
+        try:
+            if labels is None:
+                _require_files(name)
+            else:
+                dataset = read_coco(labels, image_root, masks=cfg.MODEL.MASK_ON, decode=decode)
+                logger.info(headline(dataset))
+                register_dataset(name, dataset)
+        except InputError as error:
+            reports.append(str(error))
+    if reports:
+        raise InputError("\n".join(reports))
+    return list(image_roots)
+
+
+def _image_roots(cfg: CfgNode, train: bool) -> dict[str, str]:
+    wanted = [(name, cfg.DATASETS.TRAIN_IMAGES) for name in cfg.DATASETS.TRAIN if train]
+    wanted += [(name, cfg.DATASETS.TEST_IMAGES) for name in cfg.DATASETS.TEST]
+    if cfg.DATASETS.TEST_IMAGES and not cfg.DATASETS.TEST:
+        raise InputError(f"The image folder {cfg.DATASETS.TEST_IMAGES} needs --val-data too.")
+    image_roots: dict[str, str] = {}
+    for name, image_root in wanted:
+        earlier = image_roots.get(name)
+        if image_root and not is_file_name(name):
+            raise InputError(
+                f"The image folder {image_root} needs its JSON file, but the dataset is {name}. "
+                "Give --train-data or --val-data too."
+            )
+        if earlier and image_root and earlier != image_root:
+            raise InputError(f"{name} has two image folders. Use a copy of it for one of them.")
+        image_roots[name] = earlier or image_root
+    return image_roots
+
+
+def _require_files(name: str) -> None:
+    if name not in DatasetCatalog:
+        raise InputError(
+            f"No dataset is registered as {name!r}. Give a COCO JSON file with --train-data or "
+            "--val-data, name the module that registers it with --import, or call "
+            "acfpn_d2.register_coco."
+        )
+    metadata = MetadataCatalog.get(name)
+    for path in (metadata.get("json_file"), metadata.get("image_root")):
+        if isinstance(path, str) and not PathManager.exists(path):
+            raise InputError(
+                f"Dataset {name} needs {path}, which does not exist. Point DETECTRON2_DATASETS to "
+                "the folder that holds coco/, or give your own with --train-data and --val-data."
+            )
+
+
+def check_train_set(cfg: CfgNode, name: str) -> None:
+    dataset = registered_dataset(name)
+    if dataset is None:
+        return
+    masks, source = cfg.MODEL.MASK_ON, dataset.json_file.name
+    _require_usable(cfg, dataset)
+    if not any(one.trainable(masks) for one in dataset.annotations()):
+        cause = "all its annotations have iscrowd 1" if dataset.object_count else "it has no labels"
+        raise InputError(f"{dataset.json_file} has nothing to train on: {cause}.")
+    if left_out := dataset.left_out(masks):
+        logger.warning(f"Left out of training:\n{left_out.render(source)}")
+        logger.debug(left_out.render(source, shown=None))
+    if untrainable := untrainable_classes(dataset, masks):
+        logger.warning(untrainable.render(source))
+
+
+def check_test_set(cfg: CfgNode, name: str, model: Classes) -> None:
+    """Refuse a set with objects that the model has no class for."""
+    listed = labelled = classes_of(name)
+    if dataset := registered_dataset(name):
+        _require_usable(cfg, dataset)
+        used = sorted({one.class_index for one in dataset.annotations()})
+        labelled = listed.select(listed.names[index] for index in used)
+    count_key, count = head_key(cfg, "NUM_CLASSES"), head_setting(cfg, "NUM_CLASSES")
+    if not model and count != len(listed):
+        raise InputError(
+            f"{name} has {len(listed)} classes, but {count_key} is {count}. "
+            "Name the model's classes in MODEL.CLASS_NAMES."
+        )
+    if model and (unknown := labelled.without(model)):
+        raise InputError(
+            f"{name} has objects of {unknown}, but the model's classes are {model}. "
+            "Classes are matched by name: rename or remove them."
+        )
+
+
+def warn_of_crowded_images(cfg: CfgNode, name: str) -> None:
+    dataset = registered_dataset(name)
+    if dataset and (crowded := crowded_images(dataset, cfg.TEST.DETECTIONS_PER_IMAGE)):
+        logger.warning(crowded.render(dataset.json_file.name))
+
+
+def _require_usable(cfg: CfgNode, dataset: Dataset) -> None:
+    if cfg.MODEL.KEYPOINT_ON:
+        raise InputError(
+            f"MODEL.KEYPOINT_ON is True, but only boxes and masks are read from "
+            f"{dataset.json_file}. Register it with detectron2's register_coco_instances."
+        )
+    if dataset.too_many_left_out(cfg.MODEL.MASK_ON):
+        raise dataset.left_out(cfg.MODEL.MASK_ON).refusal(dataset.json_file)

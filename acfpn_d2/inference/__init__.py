@@ -1,0 +1,6 @@
+"""From a trained model and images to detections, pictures and result files."""
+
+from .detections import Detections
+from .predictor import Predictor
+
+__all__ = ["Detections", "Predictor"]

@@ -1,0 +1,145 @@
+"""From a checkpoint and an image to detections."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, overload
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.data.detection_utils import convert_PIL_to_numpy
+from detectron2.modeling import build_model
+from detectron2.structures import Instances
+from PIL import Image
+from torch import Tensor, nn
+
+from ..checkpoint import Weights, load_exactly, read_weights
+from ..checkpoint.adoption import adopt
+from ..config import Draft
+from ..config.draft import Config
+from ..config.roles import Use
+from ..config.values import each_once
+from ..data.catalog import model_classes
+from ..data.classes import Classes
+from ..data.images import ImageSource, as_photo
+from ..data.resize import InferenceResize
+from ..data.samples import as_tensor
+from ..errors import InputError
+from ..modeling import ACFPN
+from ..modeling.attention_maps import attention_maps
+from ..modeling.detectors import head_key, head_setting
+from .detections import Detections
+
+
+class Predictor:
+    """A trained detector, called with an image or a list of them::
+
+        predictor = Predictor.from_checkpoint("output/mine/model_final.pth", threshold=0.5)
+        instances = predictor("photo.jpg")
+
+    An image is a path, a PIL image, or a uint8 array in BGR order. Each is run alone, so its result
+    never depends on the others.
+
+    Attributes:
+        class_names: by ``instances.pred_classes``.
+        class_ids: the classes' ids in the training set, or None if the checkpoint lacks them.
+    """
+
+    def __init__(self, cfg: CfgNode, model: nn.Module, classes: Classes) -> None:
+        self.cfg, self.model, self.classes = cfg, model.eval(), classes
+        self.class_names = list(classes.names)
+        self.class_ids = list(classes.ids) if classes.ids else None
+        self._resize = InferenceResize(cfg)
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        threshold: float | None = None,
+        device: str | None = None,
+        settings: Mapping[str, Any] | None = None,
+        config: Config = "",
+        imports: Sequence[str] = (),
+    ) -> "Predictor":
+        """
+        Args:
+            threshold: the lowest score to keep. By default, that of the run's evaluation.
+            device: by default a GPU, if there is one.
+            settings: other keys to change, such as ``{"INPUT.MIN_SIZE_TEST": 640}``.
+            config: a file, a name or a ``CfgNode``, for a checkpoint of another trainer.
+            imports: modules to import first, as with ``--import``.
+        """
+        typed = list((settings or {}).items())
+        typed += [("MODEL.DEVICE", str(device))] if device else []
+        draft = Draft(config, imports)
+        weights = read_weights(os.fspath(path), "The checkpoint")
+        adopt(draft, weights, each_once(typed), Use.PREDICTING)
+        if threshold is not None:
+            key = head_key(draft.cfg, "SCORE_THRESH_TEST")
+            if key in dict(typed):
+                raise InputError(f"{key} and the threshold are one setting. Give one of them.")
+            draft.put_typed({key: threshold})
+        if not 0 <= (lowest := head_setting(draft.cfg, "SCORE_THRESH_TEST")) <= 1:
+            raise InputError(f"The threshold is {lowest}, but must be from 0 to 1.")
+        model = build_model(draft.cfg)
+        load_exactly(model, weights)
+        return cls(draft.cfg, model, _classes(draft.cfg, weights))
+
+    @overload
+    def __call__(self, images: ImageSource) -> Instances: ...
+    @overload
+    def __call__(self, images: Sequence[ImageSource]) -> list[Instances]: ...
+
+    def __call__(self, images: Any) -> Any:
+        """``Instances`` in the image's own pixels, on the CPU, best score first."""
+        if isinstance(images, list | tuple):
+            return [self._predict(image) for image in images]
+        return self._predict(images)
+
+    def _predict(self, image: ImageSource) -> Instances:
+        return self.detect(self.prepare(as_photo(image))).instances()
+
+    def attention(self, image: ImageSource) -> dict[str, Tensor]:
+        """The maps of the paper's Figure 6, each covering the image at the model's input size."""
+        return self.maps(self.prepare(as_photo(image)))
+
+    # The stages of a call, which `acfpn predict` runs in separate threads.
+
+    def prepare(self, photo: Image.Image) -> dict[str, Any]:
+        """The model's input, resized as in evaluation."""
+        pixels = convert_PIL_to_numpy(photo, self.cfg.INPUT.FORMAT)
+        image = as_tensor(self._resize.get_transform(pixels).apply_image(pixels))
+        return {"image": image, "height": photo.height, "width": photo.width}
+
+    @torch.no_grad()
+    def detect(self, prepared: dict[str, Any]) -> Detections:
+        return Detections.found_by(self.model, prepared)
+
+    def rows(self, found: Detections, image_id: int) -> Iterator[dict[str, Any]]:
+        """COCO results, with the classes' own ids and names."""
+        for row in found.rows(image_id):
+            index = row["category_id"]
+            name = self.classes.names[index]
+            yield {**row, "category_id": self.classes.id_of(index), "category_name": name}
+
+    def require_context(self) -> ACFPN:
+        if not isinstance(backbone := self.model.backbone, ACFPN):
+            raise InputError(
+                f"The checkpoint's backbone, {self.cfg.MODEL.BACKBONE.NAME}, has no context module "
+                "and so no attention to show."
+            )
+        return backbone
+
+    @torch.no_grad()
+    def maps(self, prepared: dict[str, Any]) -> dict[str, Tensor]:
+        model: Any = self.model
+        maps = attention_maps(self.require_context(), model.preprocess_image([prepared]).tensor)
+        height, width = prepared["image"].shape[1:]
+        return {name: values[0, :height, :width].cpu() for name, values in maps.items()}
+
+
+def _classes(cfg: CfgNode, weights: Weights) -> Classes:
+    """Where neither the checkpoint nor the config names them, their indices do."""
+    named = model_classes(cfg)
+    indices = tuple(map(str, range(head_setting(cfg, "NUM_CLASSES"))))
+    return Classes(named.names or indices, weights.classes.ids or named.ids)

@@ -1,0 +1,55 @@
+"""Faster subclasses of stock layers, with the same parameters and the same results."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from detectron2 import layers
+from torch import Tensor, nn
+
+from ...ops import channels_last_conv, recording, sparse_roi_align
+from ..methods import Switched
+
+
+class ChannelsLastConv2d(nn.Conv2d, Switched):
+    def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.padding_mode != "zeros" or x.ndim != 4 or not self.methods.use(self.layout, x):
+            return super()._conv_forward(x, weight, bias)
+        geometry = (self.stride, self.padding, self.dilation, self.groups)
+        return channels_last_conv(x, weight, bias, geometry)
+
+
+class FoldedConv2d(layers.Conv2d, ChannelsLastConv2d):
+    """Folds a FrozenBN into the weights on each call, so that no stale copy of them can exist."""
+
+    norm: Any
+    activation: Any
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not recording() and x.numel() == 0:  # no regions: the stock layer checks its norm
+            return super().forward(x)
+        foldable = type(self.norm) is layers.FrozenBatchNorm2d and self.bias is None
+        if foldable and self.methods.use("folded_norm", x):
+            x = self._with_frozen_norm(x)
+        else:
+            x = self._conv_forward(x, self.weight, self.bias)
+            x = x if self.norm is None else self.norm(x)
+        if type(self.activation) is nn.ReLU:
+            return F.relu_(x)
+        return x if self.activation is None else self.activation(x)
+
+    def _with_frozen_norm(self, x: Tensor) -> Tensor:
+        scale = self.norm.weight * (self.norm.running_var + self.norm.eps).rsqrt()
+        shift = self.norm.bias - self.norm.running_mean * scale
+        if recording() or x[:, 0].numel() > self.weight[0].numel():
+            return self._conv_forward(x, self.weight * scale.view(-1, 1, 1, 1), shift)
+        # A small map has fewer values to scale than the weights have.
+        x = self._conv_forward(x, self.weight, None)
+        return x.mul_(scale.view(-1, 1, 1)).add_(shift.view(-1, 1, 1))
+
+
+class SparseROIAlign(layers.ROIAlign, Switched):
+    def forward(self, x: Tensor, regions: Tensor) -> Tensor:
+        if not self.aligned or recording() or not self.methods.use("sparse_roi_align", x):
+            return super().forward(x, regions)
+        geometry: Any = (self.output_size, self.spatial_scale, self.sampling_ratio)
+        return sparse_roi_align(x, regions, *geometry)

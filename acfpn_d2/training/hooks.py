@@ -1,0 +1,120 @@
+"""When a run is saved, stopped and evaluated."""
+
+import logging
+import math
+import tempfile
+from typing import Any
+
+from detectron2.engine import HookBase, hooks
+from detectron2.utils import comm
+
+from ..checkpoint import Weights, load_exactly, read_weights
+from ..config import assign
+from ..evaluation.evaluator import main_score
+from ..signals import StopRequest
+from .run_folder import BEST, FINAL
+from .scores import ScoreKeeper
+
+logger = logging.getLogger(__name__)
+
+
+def _checkpoint_name(step: int, length: int) -> str:
+    return FINAL if step + 1 == length else f"model_{step:07d}"
+
+
+class SaveAndStop(HookBase):
+    """Saves each period, before each evaluation, at the end, and when a signal asks to stop."""
+
+    def __init__(self, stop: StopRequest) -> None:
+        self.stop = stop
+        self._unsaved: int | None = None  # the last whole step, if no checkpoint has it
+
+    def after_step(self) -> None:
+        cfg, done = self.trainer.cfg, self.trainer.iter + 1
+        self._unsaved = self.trainer.iter
+        asked = max(comm.all_gather(self.stop.number))  # all processes stop at the same step
+        periods = (cfg.SOLVER.CHECKPOINT_PERIOD, cfg.TEST.EVAL_PERIOD, self.trainer.max_iter)
+        if asked or any(period > 0 and done % period == 0 for period in periods):
+            self.save(announce=bool(asked))
+            comm.synchronize()
+        if asked:
+            self.stop.number = asked
+            self.stop.exit()
+
+    def save(self, announce: bool) -> None:
+        if self._unsaved is None:
+            return
+        step, self._unsaved = self._unsaved, None
+        name = _checkpoint_name(step, self.trainer.max_iter)
+        self.trainer.iter = step  # after a failed step, the trainer's count is one ahead
+        path = self.trainer.checkpointer.save(name, iteration=step)
+        if announce and path:
+            logger.info(f"Stopped after step {step + 1}, saved as {path}. Go on with --resume.")
+
+
+class EvaluateAndKeepBest(hooks.EvalHook):
+    """Evaluates each period and at the end, and keeps the best weights as ``model_best.pth``."""
+
+    def __init__(self, period: int, stop: StopRequest) -> None:
+        super().__init__(period, self._evaluate)
+        self.stop = stop
+
+    def before_train(self) -> None:
+        self._keeper = ScoreKeeper(
+            self.trainer, self.trainer.cfg, self.trainer.checkpointer.datasets
+        )
+        self._best: float | None = None
+
+    def after_train(self) -> None:
+        if self.trainer.iter >= self.trainer.max_iter:  # not after a failure in the last step
+            super().after_train()
+
+    def _evaluate(self) -> dict[str, Any]:
+        trainer, step = self.trainer, min(self.trainer.iter, self.trainer.max_iter - 1)
+        if not trainer.cfg.DATASETS.TEST:
+            return {}
+        name = _checkpoint_name(step, trainer.max_iter)
+        saved = str(trainer.checkpointer.folder.checkpoint(name))
+        with self.stop.at_once():
+            if self._best is None:
+                self._best = self._earlier_best()
+            trainer.results = self._keeper.score(trainer.model, saved, step + 1, name == FINAL)
+        if trainer.results and (score := main_score(trainer.cfg, trainer.results)) > self._best:
+            self._best = score
+            trainer.checkpointer.save(
+                BEST, iteration=step, score=score, scored_on=self._yardstick()
+            )
+        return trainer.results
+
+    def _yardstick(self) -> dict[str, Any]:
+        """Two scores can be compared if this is the same for both."""
+        return {"data": self._keeper.data[0].get("fingerprint"), **self._keeper.settings}
+
+    def _earlier_best(self) -> float:
+        """The score of the ``model_best.pth`` from before a resume, on today's data."""
+        folder = self.trainer.checkpointer.folder
+        file = folder.checkpoint(BEST)
+        best = read_weights(str(file)) if comm.is_main_process() and file.exists() else None
+        is_stale = best is not None and best.extras.get("scored_on") != self._yardstick()
+        stale = comm.all_gather(best if is_stale else None)[0]  # every process takes part
+        if stale is None:
+            return best.extras["score"] if best else -math.inf
+        logger.info(f"{file.name} was chosen on other data or settings, so it is scored again")
+        score = self._score_again(stale)
+        if best is not None:
+            rescored = {"model": best.state, "score": score, "scored_on": self._yardstick()}
+            folder.save(BEST, {**best.extras, **rescored})
+        return score
+
+    def _score_again(self, weights: Weights) -> float:
+        model, cfg = self.trainer.checkpointer.model, self.trainer.cfg.clone()
+        current = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+        try:
+            load_exactly(model, weights)
+            with tempfile.TemporaryDirectory() as scratch:
+                assign(cfg, {"OUTPUT_DIR": scratch})
+                results = self.trainer.test(cfg, self.trainer.model)
+        finally:
+            model.load_state_dict(current)
+        score = main_score(cfg, results) if results else math.nan
+        return -math.inf if math.isnan(score) else score

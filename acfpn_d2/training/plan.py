@@ -1,0 +1,178 @@
+"""From a request to a plan: everything is read once, and checked before any long work."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from detectron2.config import CfgNode
+
+from ..checkpoint import Weights, read_weights
+from ..checkpoint.adoption import adopt
+from ..config import Draft, Origin, roles
+from ..data import splits
+from ..data.catalog import Provenance, classes_of, model_classes, provenance, training_classes
+from ..data.classes import Classes
+from ..data.samples import training_records
+from ..errors import InputError
+from ..modeling.detectors import head_key, head_setting
+from ..modeling.runnable import make_runnable
+from ..paths import absolute
+from . import schedule
+from .request import Request, config_from_weights, open_config, weights_to_score
+from .resume import changes_on_resume
+from .run_folder import RunFolder, Stamp
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run, with nothing left to decide.
+
+    Attributes:
+        cfg: frozen.
+        datasets: by the names under which they now are in detectron2's catalogs.
+        weights: those to score, to start from or, if ``first_step`` is not 0, to resume.
+        changes: how the run differs from the one that it resumes, in words.
+        checkpoints: those that ``OUTPUT_DIR`` held.
+    """
+
+    cfg: CfgNode
+    classes: Classes
+    datasets: dict[str, Provenance]
+    weights: Weights | None
+    first_step: int = 0
+    changes: Sequence[str] = ()
+    checkpoints: frozenset[Stamp] = frozenset()
+
+
+def resolve(request: Request) -> Plan:
+    """The command line and ``Trainer`` both start here. Nothing is written.
+
+    Raises:
+        InputError: if the run can't be carried out as it was asked for.
+    """
+    draft = open_config(request)
+    return _plan_scoring(draft, request) if request.eval_only else _plan_training(draft, request)
+
+
+def _plan_training(draft: Draft, request: Request) -> Plan:
+    start = None if draft.has_config else config_from_weights(draft, request)
+    draft.put_typed(request.typed)
+    cfg, folder = draft.cfg, _settle_folder(draft)
+    if request.cluster:
+        request.cluster.check(cfg.MODEL.DEVICE)
+        if request.cluster.machine_rank == 0:
+            folder.require_idle()
+    if not request.resume:
+        folder.require_unused()
+    checkpoints, latest = folder.checkpoints(), folder.latest()
+
+    make_runnable(draft, latest.settings if latest else {})
+    if cfg.SOLVER.AMP.ENABLED and not cfg.MODEL.DEVICE.startswith("cuda"):
+        raise InputError("SOLVER.AMP.ENABLED needs a GPU. On the CPU, use MODEL.PRECISION reduced.")
+    schedule.fit_to_batch(draft, request.world_size, request.epochs)
+
+    weights = latest or start
+    names = _open_training_data(draft, request, weights.datasets if weights else {})
+    if weights is None and cfg.MODEL.WEIGHTS:
+        weights = read_weights(cfg.MODEL.WEIGHTS)
+    if weights:
+        draft.require(roles.having(weights.settings, roles.CONVENTION), "The weights need")
+    classes = _settle_classes(draft, weights.classes if weights else Classes())
+    datasets = _checked_datasets(cfg, names, classes)
+
+    if request.epochs is None:
+        schedule.fit_to_length(draft)
+    else:
+        schedule.fit_to_epochs(draft, request.epochs, len(training_records(cfg)))
+    schedule.check(cfg)
+
+    if latest is None:
+        return Plan(cfg, classes, datasets, weights, checkpoints=checkpoints)
+    changes = changes_on_resume(draft, latest, datasets, request.epochs)
+    return Plan(cfg, classes, datasets, latest, latest.steps_done, changes, checkpoints)
+
+
+def _plan_scoring(draft: Draft, request: Request) -> Plan:
+    if request.epochs is not None:
+        raise InputError("--epochs would have no effect with --eval-only. Leave it out.")
+    cfg = draft.cfg
+    if request.cluster:
+        request.cluster.check(request.typed.get("MODEL.DEVICE", cfg.MODEL.DEVICE))
+    weights = weights_to_score(draft, request)
+    adopt(draft, weights, request.typed, roles.Use.SCORING)
+    draft.put({"MODEL.WEIGHTS": weights.source}, Origin.RUN)
+    _settle_folder(draft)
+    if not cfg.DATASETS.TEST:
+        raise InputError("DATASETS.TEST is empty. Give a COCO JSON file with --val-data.")
+
+    unnamed = not cfg.MODEL.CLASS_NAMES
+    with_train = unnamed and any(map(splits.is_file_name, cfg.DATASETS.TRAIN))
+    splits.open_datasets(cfg, with_train, weights.datasets, request.decode)
+    if unnamed:
+        _name_classes(draft, weights)
+    classes = model_classes(cfg)
+    return Plan(cfg, classes, _checked_datasets(cfg, cfg.DATASETS.TEST, classes), weights)
+
+
+def _settle_folder(draft: Draft) -> RunFolder:
+    # Absolute: yacs could not read back a folder named 2024 from the saved config.
+    draft.put({"OUTPUT_DIR": str(absolute(draft.cfg.OUTPUT_DIR))}, Origin.RUN)
+    return RunFolder(draft.cfg.OUTPUT_DIR)
+
+
+def _open_training_data(
+    draft: Draft, request: Request, earlier: Mapping[str, Provenance]
+) -> list[str]:
+    cfg = draft.cfg
+    if not cfg.DATASETS.TRAIN:
+        raise InputError("DATASETS.TRAIN is empty. Give a COCO JSON file with --train-data.")
+    if "DATASETS.TRAIN" in request.typed and splits.is_file_name(cfg.DATASETS.TRAIN[0]):
+        # COCO's validation set, or an earlier run's, has no bearing on the user's own data.
+        others = {"DATASETS.TEST": [], "DATASETS.TEST_IMAGES": ""}
+        draft.suggest(others, why="", up_to=Origin.CHECKPOINT)
+    names = splits.open_datasets(cfg, True, earlier, request.decode)
+    for name in cfg.DATASETS.TRAIN:
+        splits.check_train_set(cfg, name)
+    if not cfg.DATASETS.TEST:
+        logger.info("There is no validation data, so the model will not be scored.")
+    return names
+
+
+def _settle_classes(draft: Draft, trained: Classes) -> Classes:
+    """The data's classes, in the order that the config or the weights have, if either has them."""
+    cfg = draft.cfg
+    if not (in_data := training_classes(cfg)):
+        return model_classes(cfg)
+    orders = (cfg.MODEL.CLASS_NAMES, trained.names, in_data.names)
+    names = next(order for order in orders if sorted(order) == sorted(in_data.names))
+    needed = {head_key(cfg, "NUM_CLASSES"): len(names), "MODEL.CLASS_NAMES": names}
+    if cfg.MODEL.ROI_MASK_HEAD.get("POINT_HEAD_ON"):  # PointRend keeps a count of its own
+        needed["MODEL.POINT_HEAD.NUM_CLASSES"] = len(names)
+    draft.require(needed, "The data needs")
+    return in_data.select(names)
+
+
+def _name_classes(draft: Draft, weights: Weights) -> None:
+    """For weights that don't name their classes: those of the first dataset that has as many."""
+    cfg, count = draft.cfg, head_setting(draft.cfg, "NUM_CLASSES")
+    for name in (*cfg.DATASETS.TRAIN[:1], cfg.DATASETS.TEST[0]):
+        if len(classes := classes_of(name)) == count:
+            logger.warning(f"{weights.source} names no classes. They are taken to be {name}'s.")
+            draft.put({"MODEL.CLASS_NAMES": list(classes.names)}, Origin.RUN)
+            return
+    raise InputError(
+        f"{weights.source} has {count} unnamed classes, but {name} has {len(classes)}. Give its "
+        "training set with --train-data, or set MODEL.CLASS_NAMES."
+    )
+
+
+def _checked_datasets(
+    cfg: CfgNode, names: Sequence[str], classes: Classes
+) -> dict[str, Provenance]:
+    for name in cfg.DATASETS.TEST:
+        splits.check_test_set(cfg, name, classes)
+    for name in names:
+        splits.warn_of_crowded_images(cfg, name)
+    return {name: provenance(name) for name in names}

@@ -1,0 +1,100 @@
+"""One run of ``train_net.py``: resolve it, then train or evaluate in each process."""
+
+import logging
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.evaluation import verify_results
+from detectron2.utils import comm
+from detectron2.utils.collect_env import collect_env_info
+from detectron2.utils.env import seed_all_rng
+
+from ..checkpoint import load_exactly
+from ..data.catalog import registered_dataset, unregister
+from ..errors import exiting_on_input_error
+from ..logs import console_log, file_log, held_log
+from .launch import Cluster, launch
+from .plan import Plan, resolve
+from .request import Request
+from .run_folder import FINAL, RunFolder
+from .scores import ScoreKeeper
+from .trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def run(request: Request) -> dict[str, Any]:
+    """Returns the results, unless other processes did the work."""
+    cluster = request.cluster or Cluster()
+    with console_log():
+        with held_log() as held:
+            logger.debug(f"Command: {' '.join(sys.argv)}")
+            plan = resolve(replace(request, cluster=cluster))
+            logger.debug(f"Config:\n{plan.cfg.dump()}")
+        folder = RunFolder(plan.cfg.OUTPUT_DIR)
+        folder.create()
+        with file_log(folder.path, cluster.machine_rank * cluster.processes, held):
+            if cluster.world_size == 1:
+                return _carry_out(plan, request)
+
+    # Each process reads its own copy of the data and the weights. The images are checked already.
+    cfg, typed = plan.cfg, {"MODEL.WEIGHTS": plan.cfg.MODEL.WEIGHTS} if request.eval_only else {}
+    for name in filter(registered_dataset, plan.datasets):
+        unregister(name)
+    del plan
+    settled = replace(request, config=cfg, typed=typed, epochs=None, cluster=None, decode=False)
+    launch(cluster, cfg.MODEL.DEVICE, _join_run, settled, folder.path)
+    return {}
+
+
+def _join_run(request: Request, folder: Path) -> None:
+    with exiting_on_input_error(), ExitStack() as logs:
+        logs.enter_context(file_log(folder, comm.get_rank()))
+        plan = resolve(request)  # off the console: the first process has said what it found
+        if comm.is_main_process():
+            logs.enter_context(console_log())
+        _carry_out(plan, request)
+
+
+def _carry_out(plan: Plan, request: Request) -> dict[str, Any]:
+    cfg = plan.cfg
+    logger.debug(f"Environment:\n{collect_env_info()}")
+    # The first step keeps a resumed run from replaying the images of its first steps.
+    offset = comm.get_rank() + plan.first_step * comm.get_world_size()
+    seed_all_rng(None if cfg.SEED < 0 else cfg.SEED + offset)
+    torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK and not request.eval_only
+    if precision := cfg.get("FLOAT32_PRECISION"):  # a key of detectron2's main branch
+        torch.set_float32_matmul_precision(precision)
+        torch.backends.cudnn.allow_tf32 = precision != "highest"
+    return _evaluate(plan) if request.eval_only else _train(plan, request.resume)
+
+
+def _train(plan: Plan, resume: bool) -> dict[str, Any]:
+    solver, trainer = plan.cfg.SOLVER, Trainer(plan)
+    folder = trainer.checkpointer.folder
+    trainer.resume_or_load(resume)
+    logger.info(
+        f"Training for {solver.MAX_ITER:,} steps of {solver.IMS_PER_BATCH} images at rate "
+        f"{solver.BASE_LR:g}. The full log is {folder.path / 'log.txt'}"
+    )
+    results = trainer.train()
+    logger.info(f"The trained model is {folder.checkpoint(FINAL)}")
+    return results
+
+
+def _evaluate(plan: Plan) -> dict[str, Any]:
+    cfg, weights = plan.cfg, plan.weights
+    assert weights is not None
+    logger.info(f"Evaluating {weights.source}")
+    model = Trainer.build_model(cfg)
+    load_exactly(model, weights)
+    keeper = ScoreKeeper(Trainer, cfg, plan.datasets)
+    results = keeper.score(model, weights.source, weights.steps_done)
+    if comm.is_main_process():
+        logger.info(f"The results are in {Path(cfg.OUTPUT_DIR, 'inference')}")
+        verify_results(cfg, results)
+    return results

@@ -1,0 +1,256 @@
+"""detectron2's DefaultTrainer, with COCO evaluation, checked data and weights, and safe runs."""
+
+import logging
+import warnings
+import weakref
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import build_detection_test_loader, build_detection_train_loader
+from detectron2.engine import (
+    AMPTrainer,
+    DefaultTrainer,
+    HookBase,
+    SimpleTrainer,
+    TrainerBase,
+    create_ddp_model,
+    hooks,
+)
+from detectron2.evaluation import DatasetEvaluator, verify_results
+from detectron2.modeling import GeneralizedRCNN, GeneralizedRCNNWithTTA
+from detectron2.utils import comm
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..checkpoint import Weights, load_exactly, load_for_training
+from ..data.catalog import registered_dataset
+from ..data.samples import Loader, Mapper, training_records
+from ..data.splits import short_name
+from ..errors import InputError
+from ..evaluation.evaluator import Evaluator, WithSmallMasks, results_dir, results_table
+from ..logs import log_to_console_by_default
+from ..modeling import ACFPNRCNN
+from ..modeling.methods import Methods
+from ..modeling.precision import reduced_dtype
+from ..signals import StopRequest, handling_stop_signals
+from .checkpointer import Checkpointer
+from .hooks import EvaluateAndKeepBest, SaveAndStop
+from .plan import Plan, resolve
+from .progress_plot import plot_progress
+from .request import Request
+from .run_folder import CONFIG, Stamp
+from .scores import SCORES, set_aside
+
+logger = logging.getLogger(__name__)
+
+
+class Trainer(DefaultTrainer):
+    """Used as ``DefaultTrainer`` is::
+
+        trainer = Trainer(cfg)
+        trainer.resume_or_load(resume=False)
+        results = trainer.train()
+
+    ``trainer.cfg`` is a copy of ``cfg`` with the device, the data's classes and the settings that
+    the weights need. The command line gives its ``Plan`` in place of a config.
+    """
+
+    def __init__(self, cfg: CfgNode | Plan) -> None:
+        # Not DefaultTrainer's: it gives DDP a GPU's id even on the CPU, and fixes the checkpointer.
+        TrainerBase.__init__(self)
+        log_to_console_by_default()
+        # Whether to resume is said later, but a folder that holds a run can only be resumed.
+        plan = cfg if isinstance(cfg, Plan) else resolve(Request(cfg, resume=True))
+        self._unloaded: Plan | None = plan
+        was_open = isinstance(cfg, CfgNode) and not cfg.is_frozen()
+        cfg = plan.cfg.clone()
+        if was_open:
+            cfg.defrost()
+
+        model = self.build_model(cfg)
+        optimizer = self.build_optimizer(cfg, model)
+        placement = {"device_ids": None} if cfg.MODEL.DEVICE == "cpu" else {}
+        model = create_ddp_model(model, broadcast_buffers=False, **placement)
+        half = reduced_dtype(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE) == torch.float16
+        loop = AMPTrainer if cfg.SOLVER.AMP.ENABLED or half else SimpleTrainer
+        self._trainer = loop(model, self.build_train_loader(cfg), optimizer)
+        self.scheduler = self.build_lr_scheduler(cfg, optimizer)
+        self.checkpointer = Checkpointer(model, replace(plan, cfg=cfg), trainer=weakref.proxy(self))
+        self.cfg = cfg
+        self.start_iter = 0
+        self.max_iter = cfg.SOLVER.MAX_ITER
+        self.results: dict[str, Any] = {}
+        self._resumed_among: frozenset[Stamp] = frozenset()
+        self._stop = StopRequest()
+        self._saver = SaveAndStop(self._stop)
+        self.register_hooks(self.build_hooks())
+
+    def build_hooks(self) -> list[HookBase]:
+        built: list[HookBase] = []
+        for hook in super().build_hooks():
+            if isinstance(hook, hooks.EvalHook):
+                built += [self._saver, EvaluateAndKeepBest(self.cfg.TEST.EVAL_PERIOD, self._stop)]
+            elif not isinstance(hook, hooks.PeriodicCheckpointer):
+                built.append(hook)
+        return built
+
+    def resume_or_load(self, resume: bool = True) -> None:
+        """Go on from ``OUTPUT_DIR``'s latest checkpoint if asked to, or load ``MODEL.WEIGHTS``."""
+        folder = self.checkpointer.folder
+        if not resume:
+            folder.require_unused()
+        plan, self._unloaded = self._unloaded, None
+        if plan is None or plan.checkpoints != folder.checkpoints() or plan.cfg != self.cfg:
+            plan = resolve(Request(self.cfg, resume=True, decode=False))
+        if len(set(comm.all_gather(plan.first_step))) > 1:
+            raise InputError(f"To resume, every machine needs the checkpoints in {folder.path}.")
+        if resume and not plan.first_step:
+            logger.info(f"{folder.path} has no checkpoint yet, so the run starts at step 1")
+        if plan.weights is None:
+            logger.info("Weights: none, so the whole model starts fresh")
+        elif plan.first_step:
+            self._resume(plan, plan.weights)
+        else:
+            load_for_training(self.checkpointer.model, plan.weights, plan.classes)
+
+    def _resume(self, plan: Plan, checkpoint: Weights) -> None:
+        load_exactly(self.checkpointer.model, checkpoint)
+        self.load_state_dict(checkpoint.extras["trainer"])
+        self.start_iter, self._resumed_among = plan.first_step, plan.checkpoints
+        steps = f"after step {self.start_iter} of {self.max_iter}"
+        logger.info(f"Resuming from {checkpoint.source}, {steps}")
+        if plan.changes:
+            logger.info(f"  changed: {', '.join(plan.changes)}")
+
+    def state_dict(self) -> dict[str, Any]:
+        # detectron2 0.6 leaves out the inner trainer, which has the optimizer and the AMP scaler.
+        return {**TrainerBase.state_dict(self), "_trainer": self._trainer.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the step, the momentum and the scaler. The rates follow this trainer's config."""
+        hook_states = {k: v for k, v in state.get("hooks", {}).items() if k != "LRScheduler"}
+        TrainerBase.load_state_dict(self, {**state, "hooks": hook_states})
+        fresh, saved = self._trainer.state_dict(), state["_trainer"]
+        optimizer = {**fresh["optimizer"], "state": saved["optimizer"]["state"]}
+        self._trainer.load_state_dict({**fresh, **saved, "optimizer": optimizer})
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            for _ in range(self.scheduler.last_epoch, self.iter + 1):
+                self.scheduler.step()
+
+    def train(self) -> dict[str, Any]:
+        """Train to ``SOLVER.MAX_ITER``, and return the last evaluation's results.
+
+        SIGTERM and Ctrl-C save the run and raise ``SystemExit``.
+        """
+        with ExitStack() as stack:
+            if comm.is_main_process():
+                stack.enter_context(self.checkpointer.folder.lock())
+                self._claim_folder()
+            stack.enter_context(handling_stop_signals(self._stop))
+            try:
+                TrainerBase.train(self, self.start_iter, self.max_iter)
+            except FloatingPointError as error:
+                raise InputError(self._divergence_advice()) from error
+            except Exception as error:
+                # Both come before a step's update: the loader stopped, or met a damaged image.
+                if self._stop.number or isinstance(error, InputError):
+                    self._saver.save(announce=True)
+                if self._stop.number:
+                    self._stop.exit()
+                raise
+        if comm.is_main_process() and (self.checkpointer.folder.path / "metrics.json").exists():
+            plot_progress(self.checkpointer.folder.path)
+        if self.cfg.TEST.EXPECTED_RESULTS and comm.is_main_process():
+            verify_results(self.cfg, self.results)
+        return self.results
+
+    def _claim_folder(self) -> None:
+        folder = self.checkpointer.folder
+        if self._resumed_among != folder.checkpoints():
+            folder.require_unused()
+        folder.remove_partial_files()
+        if self.start_iter < self.max_iter:
+            folder.write_text(CONFIG, self.cfg.dump())
+
+    def _divergence_advice(self) -> str:
+        latest = self.checkpointer.folder.latest()
+        frozen_noise = not self.cfg.MODEL.WEIGHTS and self.cfg.MODEL.RESNETS.NORM == "FrozenBN"
+        advice = (
+            "Random weights can't train under FrozenBN: give MODEL.WEIGHTS, or set "
+            "MODEL.RESNETS.NORM BN and MODEL.BACKBONE.FREEZE_AT 0."
+            if frozen_noise
+            else f"Lower SOLVER.BASE_LR (now {self.cfg.SOLVER.BASE_LR:g}), lengthen "
+            "SOLVER.WARMUP_ITERS or set SOLVER.CLIP_GRADIENTS.ENABLED True."
+        )
+        kept = latest and f"\n--resume goes on from the last good checkpoint, {latest.source}."
+        cause = f"Training diverged at step {self.iter + 1}: values are NaN or inf."
+        return f"{cause}\n{advice}{kept or ''}"
+
+    @classmethod
+    def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
+        optimizer = super().build_optimizer(cfg, model)
+        methods = Methods.parse(cfg.MODEL.get("SPEED_UPS", "auto"))
+        if methods.use("fused_sgd", next(model.parameters())):  # one pass over them, not five
+            for group in optimizer.param_groups:
+                group.update(fused=True, foreach=False)
+        return optimizer
+
+    @classmethod
+    def build_train_loader(cls, cfg: CfgNode) -> Any:
+        ours = filter(None, map(registered_dataset, cfg.DATASETS.TRAIN))
+        has_rle = any(
+            isinstance(one.mask, dict) and not one.crowd
+            for dataset in ours
+            for one in dataset.annotations()
+        )
+        mask_format = "bitmask" if has_rle else cfg.INPUT.MASK_FORMAT
+        mapper = Mapper(cfg, is_train=True, instance_mask_format=mask_format)
+        records = training_records(cfg)
+        return Loader(build_detection_train_loader(cfg, dataset=records, mapper=mapper.or_error))
+
+    @classmethod
+    def build_test_loader(cls, cfg: CfgNode, dataset_name: str) -> Any:
+        mapper = Mapper(cfg, is_train=False)
+        return Loader(build_detection_test_loader(cfg, dataset_name, mapper=mapper.or_error))
+
+    @classmethod
+    def build_evaluator(
+        cls, cfg: CfgNode, dataset_name: str, output_folder: str | None = None
+    ) -> DatasetEvaluator:
+        return Evaluator(cfg, dataset_name, output_folder or results_dir(cfg, dataset_name))
+
+    @classmethod
+    def test(cls, cfg: CfgNode, model: nn.Module, evaluators: Any = None) -> dict[str, Any]:
+        names = cfg.DATASETS.TEST
+        if evaluators is None:
+            if comm.is_main_process() and Path(cfg.OUTPUT_DIR, SCORES).exists():
+                set_aside(Path(cfg.OUTPUT_DIR))
+            evaluators = [cls.build_evaluator(cfg, name) for name in names]
+            detector = model.module if isinstance(model, DistributedDataParallel) else model
+            # Other people's evaluators and detectors may need the outputs of a plain call.
+            all_ours = all(type(one) is Evaluator for one in evaluators)
+            if all_ours and type(detector) in (ACFPNRCNN, GeneralizedRCNN):
+                model = WithSmallMasks(detector)
+        results = super().test(cfg, model, evaluators)
+        augmented = isinstance(model, GeneralizedRCNNWithTTA)
+        for name, scores in ({names[0]: results} if len(names) == 1 else results).items():
+            if scores and "bbox" in scores:
+                title = short_name(name) + (", with TEST.AUG" if augmented else "")
+                logger.info(f"Results on {title}:\n{results_table(scores)}")
+        return results
+
+    @classmethod
+    def test_with_TTA(cls, cfg: CfgNode, model: nn.Module) -> dict[str, Any]:
+        """Evaluate with the scales and flips of ``TEST.AUG``."""
+        evaluators = [
+            cls.build_evaluator(cfg, name, results_dir(cfg, name, "inference_TTA"))
+            for name in cfg.DATASETS.TEST
+        ]
+        # One at a time: the scales differ in size, and padding would change the result.
+        results = cls.test(cfg, GeneralizedRCNNWithTTA(cfg, model, batch_size=1), evaluators)
+        return {f"{key}_TTA": value for key, value in results.items()}
