@@ -5,11 +5,11 @@ PYTHON := "$(ENV)/bin/python"
 # Packages in the user's site folder must not shadow the environment's.
 export PYTHONNOUSERSITE := 1
 
-.PHONY: env demo test test-slow lint bench models
+.PHONY: env demo test test-slow lint bench gpu-check models
 
 env: $(STAMP)
 
-$(STAMP): environment.yml pyproject.toml
+$(STAMP): environment.yml pyproject.toml scripts/create_env.sh
 	sh scripts/create_env.sh "$(ENV)"
 	$(PYTHON) -m pip install --quiet --no-deps --no-build-isolation --root-user-action ignore -e .
 	touch $@
@@ -30,6 +30,9 @@ lint: env
 
 bench: env
 	$(PYTHON) -m benchmarks.context_block
+
+gpu-check: env
+	$(PYTHON) -m scripts.gpu_check
 
 models: env
 	$(PYTHON) -m scripts.model_table

@@ -1,4 +1,4 @@
-# No build is pinned: the solver takes CUDA builds on a machine with a GPU driver.
+# Where there is an NVIDIA driver, scripts/create_env.sh asks for the CUDA builds of these.
 name: acfpn
 channels:
   - conda-forge
@@ -7,7 +7,7 @@ dependencies:
   - python=3.12
   - detectron2
   - pytorch>=2.4
-  - torchvision
+  - torchvision>=0.19
   - fvcore
   - pycocotools
   - py-opencv

@@ -12,18 +12,15 @@ if find_spec("detectron2") is None:
         name="detectron2",
     )
 
-from . import limits, logs  # noqa: F401  (each sets up a library as it is imported)
+from . import limits, logs  # each sets up a library as it is imported
 from .config import add_acfpn_config, get_config
 from .errors import InputError
-from .modeling import (
-    ACFPN,
-    ACFPNRCNN,
-    ACFPNRetinaNet,
-    AttentionGuidedModule,
-    ContextExtractionModule,
-    build_resnet_acfpn_backbone,
-    speed_up,
-)
+from .modeling.acfpn import ACFPN
+from .modeling.am import AttentionGuidedModule
+from .modeling.build import build_resnet_acfpn_backbone
+from .modeling.cem import ContextExtractionModule
+from .modeling.detectors import ACFPNRCNN, ACFPNRetinaNet
+from .modeling.fast import speed_up
 
 if TYPE_CHECKING:
     from .data import register_coco

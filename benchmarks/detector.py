@@ -1,6 +1,6 @@
 """Three Mask R-CNN R50 models in turn: stock FPN, plain AC-FPN on stock layers, and ours.
 
-python -m benchmarks.detector COCO_JSON [--device cuda] [--precision bfloat16] [--compile]
+python -m benchmarks.detector COCO_JSON [--device cuda] [--precision bfloat16] [--compile] [--switches]
 """
 
 import argparse
@@ -20,6 +20,7 @@ from acfpn_d2 import Trainer
 from acfpn_d2.checkpoint import load_for_training, read_weights
 from acfpn_d2.config import CONFIG_DIR, assign, default_config
 from acfpn_d2.data import Mapper, read_coco
+from acfpn_d2.modeling.methods import AUTO, METHODS
 
 from . import plain
 from .measure import median_seconds, peak_bytes
@@ -33,7 +34,8 @@ def config(name, args, weights, **more):
     cfg.merge_from_file(str(CONFIG_DIR / name))
     cfg.merge_from_list(args.set)
     own = {"MODEL.DEVICE": args.device, "TEST.DETECTIONS_PER_IMAGE": args.detections}
-    assign(cfg, {**(weights.settings if weights else {}), **own, **more})
+    pixels = weights.settings if weights else {"MODEL.PIXEL_STD": [57.0] * 3}
+    assign(cfg, {**pixels, **own, **more})
     cfg.SOLVER.BASE_LR = 0.0  # the optimizer does its work, and the weights stay equal
     return cfg
 
@@ -45,25 +47,43 @@ def build_models(args):
     cfg = config(name, args, weights)
     fpn_cfg = config("baselines/" + name.replace("acfpn", "fpn"), args, weights)
     ours, fpn = build_model(cfg), build_model(fpn_cfg)
-    for model in (ours, fpn) if weights else ():
-        load_for_training(model, weights)
+    for model in (ours, fpn):
+        if weights:
+            load_for_training(model, weights)
+        else:  # or the activations would grow with each block, and overflow
+            for key, scale in model.state_dict().items():
+                if key.endswith("conv3.norm.weight"):
+                    scale.fill_(0.2)
     for path in ours.backbone.cem.paths:  # offsets of about a cell, so that sampling is irregular
         torch.nn.init.normal_(path.offset.weight, std=0.02)
     baseline = "stock FPN" if args.detector == "mask_rcnn" else "ours, without AC-FPN"
-    models = {baseline: fpn, "plain AC-FPN": plain.detector(cfg, ours), "ours": ours}
-
-    if args.compile or args.precision != "float32":
-        fast = {"MODEL.PRECISION": args.precision, "MODEL.COMPILE": args.compile}
-        tuned = build_model(config(name, args, weights, **fast))
-        tuned.load_state_dict(ours.state_dict())
-        models[f"ours, {args.precision}" + ", compiled" * args.compile] = tuned
-    return {
-        name: (
-            model,
-            (Trainer if name.startswith("ours") else DefaultTrainer).build_optimizer(cfg, model),
-        )
-        for name, model in models.items()
+    models = {
+        baseline: (fpn, Trainer if baseline.startswith("ours") else DefaultTrainer, fpn_cfg),
+        "plain AC-FPN": (plain.detector(cfg, ours), DefaultTrainer, cfg),
+        "ours": (ours, Trainer, cfg),
     }
+    for title, settings in variants(args).items():
+        own_cfg = config(name, args, weights, **settings)
+        models[f"ours, {title}"] = (variant := build_model(own_cfg)), Trainer, own_cfg
+        variant.load_state_dict(ours.state_dict())
+    return {
+        title: (model, trainer.build_optimizer(own_cfg, model))
+        for title, (model, trainer, own_cfg) in models.items()
+    }
+
+
+def variants(args):
+    """The settings of each further model, by its title."""
+    found = {}
+    if args.compile or args.precision != "float32":
+        title = args.precision + (", compiled" if args.compile else "")
+        found[title] = {"MODEL.PRECISION": args.precision, "MODEL.COMPILE": args.compile}
+    for method in METHODS if args.switches == [] else args.switches or ():
+        with torch.autocast(args.device, enabled=bool(args.autocast)):
+            is_on = AUTO.use(method, torch.empty(0, device=args.device))
+        switch = ("-" if is_on else "+") + method
+        found[switch] = {"MODEL.SPEED_UPS": f"auto,{switch}"}
+    return found
 
 
 def photos(args, size):
@@ -155,13 +175,14 @@ def compare(models, size, args, rate):
             counts.append((counts[2][0], peak_bytes(call, args.device)))
         times = median_seconds(calls, args.device, args.rounds)
         for name, time, (macs, peak) in zip(models, times, counts, strict=True):
-            speed = [time, times[1] / time, times[0] / time]
+            speed = [time, times[1] / time, times[0] / time, times[2] / time]
             work = [peak / 1e9, peak / counts[0][1], round(macs / 1e9), f"{macs / time / rate:.0%}"]
             rows.append([step.__name__.replace("_", " "), name, *speed, *work])
     for hook in hooks:
         hook.remove()
-    headers = ["seconds", "over plain", "over FPN", "peak GB", "of FPN's", "GMAC", "of the rate"]
-    print(f"\n{tabulate(rows, [f'{size[0]}x{size[1]}', '', *headers], floatfmt='.2f')}", flush=True)
+    headers = [f"{size[0]}x{size[1]}", "", "seconds", "over plain", "over FPN", "over ours"]
+    headers += ["peak GB", "of FPN's", "GMAC", "of the rate"]
+    print(f"\n{tabulate(rows, headers, floatfmt=('', '', '.3f', *['.2f'] * 5))}", flush=True)
 
 
 def main(argv=None):
@@ -175,10 +196,11 @@ def main(argv=None):
     add("--detections", type=int, default=20)
     add("--rounds", type=int, default=2)
     add("--detector", choices=["mask_rcnn", "mask_panet"], default="mask_rcnn")
-    add("--weights", default="hf://timm/resnet50.tv_in1k", help="an ImageNet ResNet-50")
+    add("--weights", default="hf://timm/resnet50.tv_in1k", help='a ResNet-50, or "" for random')
     add("--precision", default="float32", help="adds a model with this MODEL.PRECISION")
     add("--compile", action="store_true", help="adds a model with MODEL.COMPILE")
     add("--autocast", choices=["bfloat16", "float16"], help="for every model alike")
+    add("--switches", nargs="*", choices=METHODS, help="adds a model with each method switched")
     add("--no-training", action="store_true")
     add("--set", nargs="+", default=[], metavar="KEY VALUE")
     args = parser.parse_args(argv)

@@ -26,6 +26,7 @@ from acfpn_d2.ops import channels_last_conv, conv, sparse_roi_align
 from benchmarks import plain
 
 from .support import (
+    CUDAS_METHODS,
     CocoFile,
     assert_same_values_and_gradients,
     checkpoint_of,
@@ -137,7 +138,7 @@ EVERY_METHOD = ",+".join(["none", *METHODS])
         *((name, "auto") for name in ("mask_rcnn", "cascade_mask_rcnn", "mask_panet")),
         ("mask_rcnn", "none"),
         ("mask_rcnn", EVERY_METHOD),
-        ("mask_rcnn", "none,+channels_last,+sampled_table,+blocked_gate"),  # CUDA's choice
+        ("mask_rcnn", CUDAS_METHODS),
         ("mask_rcnn", "auto,-channels_last,-channels_last_rest"),
     ],
 )

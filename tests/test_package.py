@@ -1,13 +1,29 @@
+import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
+import torch
 
 from benchmarks import context_block, detector, scoring
+from scripts import gpu_check
 
 from .support import ROOT, TINY
+
+ROOMS = [
+    "config",
+    "ops",
+    "modeling",
+    "data",
+    "checkpoint",
+    "inference",
+    "evaluation",
+    "training",
+    "export",
+]
 
 
 def python(code):
@@ -27,6 +43,24 @@ def test_a_users_program_builds_the_model_in_silence():
     )
     assert result.stdout == "ACFPN\n"
     assert "Traceback" not in result.stderr
+
+
+def test_registering_imports_nothing_that_only_a_job_needs():
+    loaded = set(python("import sys, acfpn_d2; print(*sys.modules)").stdout.split())
+    assert "acfpn_d2.modeling" in loaded
+    libraries = {"faster_coco_eval", "pycocotools.cocoeval", "onnx", "onnxruntime", "matplotlib"}
+    libraries |= {"safetensors", "huggingface_hub", "detectron2.evaluation", "detectron2.engine"}
+    assert not loaded & {*libraries, *(f"acfpn_d2.{room}" for room in ROOMS[ROOMS.index("data") :])}
+
+
+def test_imports_point_one_way():
+    package = ROOT / "acfpn_d2"
+    assert {path.parent.name for path in package.glob("*/__init__.py")} == set(ROOMS)
+    for number, room in enumerate(ROOMS):
+        for file in (package / room).rglob("*.py"):
+            up = "." * len(file.relative_to(package).parts)
+            used = set(re.findall(rf"(?m)^ *from {re.escape(up)}(\w+)", file.read_text()))
+            assert not used & set(ROOMS[number:]), file
 
 
 def test_the_benchmark_runs(capsys, device):
@@ -51,8 +85,10 @@ def test_the_detector_benchmark_runs(coco, capsys, device):
         "--detections",
         2,
     ]
-    detector.main(list(map(str, [coco.save(), *flags, "--set", *narrow])))
-    assert capsys.readouterr().out.count("ours") == 2
+    switches = ["--switches", "blocked_gate"]
+    detector.main(list(map(str, [coco.save(), *flags, *switches, "--set", *narrow])))
+    output = capsys.readouterr().out
+    assert output.count("ours, -blocked_gate") == output.count("plain AC-FPN") == 2
 
 
 def test_the_scoring_benchmark_finds_no_difference(capsys):
@@ -77,5 +113,39 @@ def test_the_wheel_has_every_module_and_config(tmp_path):
     subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
     packed = set(zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))).namelist())
     for folder, place in sources.items():
-        files = [file for kind in ("*.py", "*.yaml") for file in (ROOT / folder).rglob(kind)]
+        files = [
+            file for kind in ("*.py", "*.yaml", "*.txt") for file in (ROOT / folder).rglob(kind)
+        ]
         assert {f"{place}/{file.relative_to(ROOT / folder)}" for file in files} <= packed
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_the_gpu_check_fails_without_a_gpu():
+    with pytest.raises(SystemExit, match="no GPU"):
+        gpu_check.main([])
+
+
+@pytest.mark.parametrize(
+    ("driver", "solver", "torch_has_cuda", "status"),
+    [(True, 0, True, 0), (True, 0, False, 1), (True, 1, True, 1), (False, 0, False, 0)],
+)
+def test_with_a_driver_the_environment_has_cuda_or_fails(
+    tmp_path, driver, solver, torch_has_cuda, status
+):
+    """On stand-ins for the driver's tool, the solver and the new environment's Python."""
+    if not driver and os.path.exists("/proc/driver/nvidia/version"):
+        pytest.skip("this machine has a driver")
+    (tools := tmp_path / "bin").mkdir()
+    bodies = {
+        "nvidia-smi": f"exit {int(not driver)}",
+        "micromamba": f'cp "$6" asked.yml; exit {solver}',
+        "python": f"exit {int(not torch_has_cuda)}",
+    }
+    for name, body in bodies.items():
+        (tools / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tools / name).chmod(0o755)
+    shutil.copy(ROOT / "environment.yml", tmp_path)
+    command, path = ["sh", ROOT / "scripts/create_env.sh", tmp_path], f"{tools}:{os.defpath}"
+    run = subprocess.run(command, cwd=tmp_path, env={"PATH": path}, capture_output=True, text=True)
+    assert (run.returncode, "CUDA" in run.stderr) == (status, bool(status))
+    assert (tmp_path / "asked.yml").read_text().count("cuda*") == (2 if driver else 0)

@@ -67,7 +67,7 @@ def test_a_file_is_shipped_by_its_content_and_not_its_folder(tmp_path, monkeypat
     edited.write_text(edited.read_text().replace("MAX_ITER: 500", "MAX_ITER: 3000"))
     assert scaled(1, file=edited)[:3] == (2, 0.0025, 3000)
 
-    monkeypatch.setattr("acfpn_d2.config.shipped.CONFIG_DIR", copy)
+    monkeypatch.setattr("acfpn_d2.config.files.CONFIG_DIR", copy)
     (copy / "mine.yaml").write_text(f"_BASE_: {R50.name}\nSOLVER: {{BASE_LR: 0.001}}\n")
     assert scaled(1, file=copy / "mine.yaml")[:2] == (2, 0.001)
 

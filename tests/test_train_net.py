@@ -183,7 +183,7 @@ def test_without_a_gpu_the_cpu_is_used_unless_cuda_is_asked_for(finished_run, tm
     assert "No GPU" in refusal(capsys, [*args, "MODEL.DEVICE", "cuda"])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize("amp", [False, True])
 def test_training_on_a_gpu(finished_run, tmp_path, amp):
     pairs = ("MODEL.DEVICE", "cuda", "SOLVER.AMP.ENABLED", amp, "SOLVER.MAX_ITER")

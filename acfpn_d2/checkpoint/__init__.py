@@ -3,5 +3,3 @@
 from .fitting import load_exactly, load_for_training
 from .reading import read_weights
 from .weights import Weights
-
-__all__ = ["Weights", "load_exactly", "load_for_training", "read_weights"]

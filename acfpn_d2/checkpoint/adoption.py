@@ -42,9 +42,9 @@ def adopt(draft: Draft, weights: Weights, typed: Mapping[str, Any], use: Use) ->
 
 def declare_stored_keys(draft: Draft, weights: Weights) -> None:
     """Other people's keys come with the checkpoint. Their code doesn't."""
-    for key in _NEWER_SWITCHES:
-        if weights.settings.get(key) and key not in flatten(default_config()):
-            raise InputError(f"{weights.source} needs {key}, which this detectron2 lacks.")
+    for key in weights.settings.keys() - flatten(default_config()).keys():
+        if key.startswith("MODEL.ACFPN.") or (key in _NEWER_SWITCHES and weights.settings[key]):
+            raise InputError(f"{weights.source} needs {key}. Upgrade acfpn_d2 and detectron2.")
     draft.declare(weights.settings, Origin.CHECKPOINT)
 
 

@@ -9,10 +9,9 @@ from typing import Any, TypeAlias
 from detectron2.config import CfgNode
 
 from ..errors import InputError
-from .files import read_layers
+from .files import find_config, is_shipped, locate, read_layers
 from .imports import import_modules
 from .keys import default_config
-from .shipped import find_config, is_shipped, locate
 from .values import assign, describe, flatten, parse
 
 logger = logging.getLogger(__name__)

@@ -6,5 +6,3 @@ from .dataset import Dataset
 from .formats import read_coco
 from .images import read_image
 from .samples import Mapper
-
-__all__ = ["Classes", "Dataset", "Mapper", "read_coco", "read_image", "register_coco"]

@@ -1,5 +1,1 @@
 """Scoring a model on a dataset."""
-
-from .evaluator import Evaluator
-
-__all__ = ["Evaluator"]

@@ -2,5 +2,3 @@
 
 from .detections import Detections
 from .predictor import Predictor
-
-__all__ = ["Detections", "Predictor"]

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from ..checkpoint import Weights, load_exactly, read_weights
 from ..checkpoint.adoption import adopt
-from ..config import Draft
-from ..config.draft import Config
+from ..config import Config, Draft
 from ..config.roles import Use
 from ..config.values import each_once
 from ..data.catalog import model_classes
@@ -24,7 +23,7 @@ from ..data.images import ImageSource, as_photo
 from ..data.resize import InferenceResize
 from ..data.samples import as_tensor
 from ..errors import InputError
-from ..modeling import ACFPN
+from ..modeling.acfpn import ACFPN
 from ..modeling.attention_maps import attention_maps
 from ..modeling.detectors import head_key, head_setting
 from .detections import Detections

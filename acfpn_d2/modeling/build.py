@@ -112,6 +112,10 @@ def _pyramid(
     )
 
 
+def _keywords(section: CfgNode) -> dict[str, Any]:
+    return {key.lower(): value for key, value in section.items()}
+
+
 def _acfpn(cfg: CfgNode, bottom_up: ResNet, **parts: Any) -> ACFPN:
     fpn, cem, am = cfg.MODEL.FPN, cfg.MODEL.ACFPN.CEM, cfg.MODEL.ACFPN.AM
     c5_channels = bottom_up.output_shape()[fpn.IN_FEATURES[-1]].channels
@@ -119,26 +123,8 @@ def _acfpn(cfg: CfgNode, bottom_up: ResNet, **parts: Any) -> ACFPN:
         bottom_up,
         fpn.IN_FEATURES,
         fpn.OUT_CHANNELS,
-        ContextExtractionModule(
-            c5_channels,
-            fpn.OUT_CHANNELS,
-            dilations=cem.DILATIONS,
-            deformable=cem.DEFORMABLE,
-            dense=cem.DENSE,
-            global_context=cem.GLOBAL_CONTEXT,
-            mid_channels=cem.MID_CHANNELS,
-            path_channels=cem.PATH_CHANNELS,
-            dropout=cem.DROPOUT,
-        ),
-        AttentionGuidedModule(
-            fpn.OUT_CHANNELS,
-            c5_channels,
-            cxam=am.CXAM,
-            cnam=am.CNAM,
-            cxam_channels=am.CXAM_CHANNELS,
-            cnam_channels=am.CNAM_CHANNELS,
-            pooling=am.POOLING,
-        ),
+        ContextExtractionModule(c5_channels, fpn.OUT_CHANNELS, **_keywords(cem)),
+        AttentionGuidedModule(fpn.OUT_CHANNELS, c5_channels, **_keywords(am)),
         norm=fpn.NORM,
         fuse_type=fpn.FUSE_TYPE,
         ramp_steps=cfg.SOLVER.WARMUP_ITERS,

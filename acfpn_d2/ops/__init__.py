@@ -10,16 +10,3 @@ from .gate import POOLINGS, attention_gate
 from .narrow_conv import narrow_conv3x3
 from .roi_align import sparse_roi_align
 from .tracing import exporting, recording
-
-__all__ = [
-    "POOLINGS",
-    "attention_gate",
-    "channels_last_conv",
-    "concat_conv1x1",
-    "deform_conv3x3",
-    "exporting",
-    "narrow_conv3x3",
-    "precise_deform_conv2d",
-    "recording",
-    "sparse_roi_align",
-]

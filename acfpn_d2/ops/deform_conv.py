@@ -1,6 +1,5 @@
 """Deformable 3x3 convolution: project, then sample."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ def precise_deform_conv2d(
     """torchvision's ``deform_conv2d``, in the weights' dtype: the CPU has no 16-bit kernel."""
     wide, offset = x.to(weight.dtype), offset.to(weight.dtype)
     mask = None if mask is None else mask.to(weight.dtype)
-    with torch.autocast(x.device.type, enabled=False) if x.is_cpu else nullcontext():
+    with torch.autocast("cpu", enabled=False):  # it would narrow the kernel's own products
         return deform_conv2d(wide, offset, weight, bias, mask=mask, **geometry).to(x.dtype)
 
 

@@ -3,5 +3,3 @@
 from .plan import Plan, resolve
 from .request import Request
 from .trainer import Trainer
-
-__all__ = ["Plan", "Request", "Trainer", "resolve"]

@@ -11,8 +11,7 @@ from detectron2.utils import comm
 
 from ..checkpoint import Weights, read_weights
 from ..checkpoint.adoption import declare_stored_keys
-from ..config import Draft, Origin, roles
-from ..config.draft import Config
+from ..config import Config, Draft, Origin, roles
 from ..config.values import parse
 from ..errors import InputError
 from ..paths import absolute

@@ -33,7 +33,7 @@ from ..data.splits import short_name
 from ..errors import InputError
 from ..evaluation.evaluator import Evaluator, WithSmallMasks, results_dir, results_table
 from ..logs import log_to_console_by_default
-from ..modeling import ACFPNRCNN
+from ..modeling.detectors import ACFPNRCNN
 from ..modeling.methods import Methods
 from ..modeling.precision import reduced_dtype
 from ..signals import StopRequest, handling_stop_signals

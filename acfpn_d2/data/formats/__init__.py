@@ -1,5 +1,3 @@
 """Label files, a module for each format. Each gives plain records to the one set of checks."""
 
 from .coco import read_coco
-
-__all__ = ["read_coco"]
