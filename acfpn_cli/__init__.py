@@ -47,6 +47,8 @@ def _run(command: ModuleType, args: argparse.Namespace) -> None:
     # Huge pages spare each large map thousands of page faults. torch reads this once, as it starts.
     if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Some builds of OpenCV let OpenMP drop threads under load, and oneDNN waits for them for ever.
+    os.environ.setdefault("OPENCV_FOR_OPENMP_DYNAMIC_DISABLE", "1")
     warnings.filterwarnings("ignore", "torch.meshgrid")  # detectron2's call, which users can't mend
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class may have a name that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")

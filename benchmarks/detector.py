@@ -1,6 +1,6 @@
 """Three Mask R-CNN R50 models in turn: stock FPN, plain AC-FPN on stock layers, and ours.
 
-python -m benchmarks.detector COCO_JSON [--device cuda] [--precision bfloat16] [--compile] [--switches]
+python -m benchmarks.detector COCO_JSON [--device cuda] [--precision P] [--compile] [--switches]
 """
 
 import argparse

@@ -13,8 +13,15 @@ from torchvision.ops import deform_conv2d
 
 from acfpn_d2.modeling.fast.layers import ChannelsLastConv2d, FoldedConv2d
 
-# torch's counter doesn't know torchvision's operator.
+
+def _affinity_flops(queries, keys, out_shape):
+    return 2 * queries.numel() * keys[1]
+
+
+# torch's counter doesn't know our operators, or torchvision's.
 FLOP_FORMULAS = {
+    torch.ops.acfpn.best_query: _affinity_flops,
+    torch.ops.acfpn.mean_sigmoid: _affinity_flops,
     torch.ops.torchvision.deform_conv2d: (
         lambda x, weight, *_, out_shape: 2 * out_shape.numel() * weight[1:].numel()
     ),

@@ -4,12 +4,14 @@ import shutil
 
 import pytest
 import torch
+from detectron2.modeling import build_model
 
 from acfpn_cli import main
-from acfpn_d2 import Predictor, get_config
-from acfpn_d2.config import default_config, flatten
+from acfpn_d2 import ACFPN, Predictor, get_config
+from acfpn_d2.config import Draft, default_config, flatten
+from acfpn_d2.modeling.methods import METHODS
 
-from .support import ROOT, checkpoint_of, tiny_config
+from .support import ROOT, checkpoint_of, config_for, tiny_config
 
 
 def examples(page):
@@ -30,6 +32,21 @@ def test_the_python_examples_run(coco, monkeypatch):
     assert list(names["results"]) == ["bbox", "segm"]
     assert names["context"].shape == (1, 256, 25, 42)
     assert list(names["levels"]) == list(names["backbone"].output_shape())
+
+
+def test_the_examples_on_extending_run(coco, tmp_path, monkeypatch):
+    monkeypatch.setattr("acfpn_d2.get_config", lambda name: get_config(name) and tiny_config())
+    exec("".join(examples("docs/extending.md")), names := {})
+    assert isinstance(names["panoptic"].backbone, ACFPN)
+    names["MyTrainer"](config_for(coco.save(), tmp_path)).train()
+    assert names["losses"][-1][1] == 3
+
+    pytest.importorskip("detectron2.projects.point_rend")
+    (text,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    (file := tmp_path / "points.yaml").write_text(text.replace("configs/", f"{ROOT}/configs/"))
+    draft = Draft(file, ["detectron2.projects.point_rend"])
+    draft.put_typed({"MODEL.DEVICE": "cpu"})
+    assert type(build_model(draft.cfg).roi_heads.mask_head).__name__ == "PointRendMaskHead"
 
 
 @pytest.fixture
@@ -76,3 +93,8 @@ def test_every_model_setting_is_documented():
     page = (ROOT / "docs/model.md").read_text()
     keys = [key for key in flatten(default_config()) if key.startswith("MODEL.ACFPN.")]
     assert [key for key in keys if f"`{key.removeprefix('MODEL.ACFPN.')}`" not in page] == []
+
+
+def test_every_method_is_documented():
+    page = (ROOT / "docs/performance.md").read_text()
+    assert [method for method in METHODS if f"| `{method}` |" not in page] == []

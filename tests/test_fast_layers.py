@@ -85,10 +85,19 @@ def test_boxes_keep_their_precision_on_a_bf16_map(device):
 @pytest.mark.parametrize("size", [(5, 7), (1, 2)])
 def test_the_convolution_is_torchs(size, kernel, stride, dilation, groups, mixed, monkeypatch):
     monkeypatch.setattr(conv, "_SLOW_WEIGHT_GRADIENT", mixed)
-    inputs = [leaf(2, 4, *size), leaf(6, 4 // groups, kernel, kernel), leaf(6)]
+    inputs = [leaf(2, 32, *size), leaf(18, 32 // groups, kernel, kernel), leaf(18)]
     geometry = ((stride,) * 2, (kernel // 2 * dilation,) * 2, (dilation,) * 2, groups)
     actual = channels_last_conv(*inputs, geometry)
     assert_same_values_and_gradients(actual, F.conv2d(*inputs, *geometry), inputs)
+
+
+@pytest.mark.parametrize("channels", [4, 8])
+def test_a_narrow_strided_convolution_has_the_right_gradient_in_float32(channels):
+    """In float64, torch doesn't use oneDNN."""
+    x, weight = torch.randn(8, channels, 32, 32), torch.randn(8, channels, 1, 1, requires_grad=True)
+    actual = channels_last_conv(x, weight, None, ((2, 2), (0, 0), (1, 1), 1))
+    expected = F.conv2d(x, weight, stride=2)
+    assert_same_values_and_gradients(actual, expected, [weight], rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("share", [0, 0.02, 1])

@@ -46,7 +46,8 @@ def test_a_users_program_builds_the_model_in_silence():
 
 
 def test_registering_imports_nothing_that_only_a_job_needs():
-    loaded = set(python("import sys, acfpn_d2; print(*sys.modules)").stdout.split())
+    code = "import sys, detectron2.modeling; theirs = set(sys.modules); import acfpn_d2\n"
+    loaded = set(python(code + "print(*sys.modules.keys() - theirs)").stdout.split())
     assert "acfpn_d2.modeling" in loaded
     libraries = {"faster_coco_eval", "pycocotools.cocoeval", "onnx", "onnxruntime", "matplotlib"}
     libraries |= {"safetensors", "huggingface_hub", "detectron2.evaluation", "detectron2.engine"}

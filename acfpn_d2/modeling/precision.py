@@ -22,7 +22,7 @@ def reduced_dtype(precision: str, device: str | torch.device) -> torch.dtype | N
     if device_type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float16
-    native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()  # since torch 2.5
+    native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()  # not in torch 2.4
     return torch.bfloat16 if device_type == "cpu" and native else None
 
 

@@ -11,6 +11,7 @@ from .tracing import recording
 # oneDNN's channels-last weight gradient has no AVX2 kernel, and its fallback is up to 4x slower.
 _SLOW_WEIGHT_GRADIENT = torch.backends.cpu.get_cpu_capability() == "AVX2"
 _POINTWISE = ((1, 1), (0, 0), (1, 1), 1)
+_VECTOR = 16  # floats in an AVX-512 register
 
 
 def channels_last_conv(
@@ -18,8 +19,12 @@ def channels_last_conv(
 ) -> Tensor:
     """``conv2d``, channels-last. ``geometry`` is the stride, padding, dilation and groups."""
     eager_cpu = not recording() and x.is_cpu
-    if eager_cpu and weight.shape[2] > 1 and 2 * x.numel() < weight.numel():
-        # Rearranging a small map is cheaper than rearranging the weights.
+    in_channels, kernel = weight.shape[1:3]
+    # Rearranging a small map is cheaper than rearranging the weights.
+    small = eager_cpu and kernel > 1 and 2 * x.numel() < weight.numel()
+    # Channels-last, oneDNN's weight gradient overruns its buffer for these, and is wrong or hangs.
+    unsafe = x.is_cpu and kernel == 1 and in_channels < _VECTOR and geometry[0] != (1, 1)
+    if small or unsafe:
         out = F.conv2d(x.contiguous(), weight, bias, *geometry)
         return out.contiguous(memory_format=torch.channels_last)
     x = x.contiguous(memory_format=torch.channels_last)

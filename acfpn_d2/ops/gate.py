@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula
 
 from .tracing import exporting
 
@@ -126,8 +125,3 @@ _blocked_mean_sigmoid.register_fake(
     lambda _, keys: keys.new_empty(keys.shape[:2], dtype=_precise(keys))
 )
 _mean_sigmoid_backward.register_fake(lambda _, *inputs: tuple(map(torch.empty_like, inputs)))
-
-
-@register_flop_formula([torch.ops.acfpn.best_query, torch.ops.acfpn.mean_sigmoid])
-def _flops(queries: torch.Size, keys: torch.Size, **_: Any) -> int:
-    return 2 * queries.numel() * keys[1]
