@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .tracing import recording
+from .tracing import exporting, recording
 
 # oneDNN's channels-last weight gradient has no AVX2 kernel, and its fallback is up to 4x slower.
 _SLOW_WEIGHT_GRADIENT = torch.backends.cpu.get_cpu_capability() == "AVX2"
@@ -23,7 +23,7 @@ def channels_last_conv(
     # Rearranging a small map is cheaper than rearranging the weights.
     small = eager_cpu and kernel > 1 and 2 * x.numel() < weight.numel()
     # Channels-last, oneDNN's weight gradient overruns its buffer for these, and is wrong or hangs.
-    unsafe = x.is_cpu and kernel == 1 and in_channels < _VECTOR and geometry[0] != (1, 1)
+    unsafe = geometry[0] != (1, 1) and not exporting() and kernel == 1 and in_channels < _VECTOR
     if small or unsafe:
         out = F.conv2d(x.contiguous(), weight, bias, *geometry)
         return out.contiguous(memory_format=torch.channels_last)

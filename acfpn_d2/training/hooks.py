@@ -99,7 +99,7 @@ class EvaluateAndKeepBest(hooks.EvalHook):
         stale = comm.all_gather(best if is_stale else None)[0]  # every process takes part
         if stale is None:
             return best.extras["score"] if best else -math.inf
-        logger.info(f"{file.name} was chosen on other data or settings, so it is scored again")
+        logger.info(f"{file.name} is scored again, on the current data and settings")
         score = self._score_again(stale)
         if best is not None:
             rescored = {"model": best.state, "score": score, "scored_on": self._yardstick()}
