@@ -20,6 +20,10 @@ dependencies:
   - pip
   - pip:
       - faster-coco-eval>=1.7
+      - av>=17
+      - pi-heif
+      - pillow-avif-plugin
+      - shapely
   # development
   - pytest
   - hypothesis

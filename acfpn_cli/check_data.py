@@ -3,7 +3,6 @@
 import argparse
 from pathlib import Path
 
-_DEFAULT_DETECTIONS = 100
 _SAMPLES = 12
 
 
@@ -18,10 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from acfpn_d2 import InputError
-    from acfpn_d2.data import read_coco
+    from acfpn_d2 import InputError, get_config
+    from acfpn_d2.data import read_coco, summary
     from acfpn_d2.data.drawing import draw_samples
-    from acfpn_d2.data.summary import class_table, crowded_images, headline, untrainable_classes
     from acfpn_d2.paths import make_folder, require_free
 
     if args.draw:
@@ -29,18 +27,22 @@ def run(args: argparse.Namespace) -> None:
     elif args.samples is not None:
         raise InputError("--samples needs --draw DIR.")
     dataset = read_coco(args.json_file, args.images, masks=args.masks, decode=not args.quick)
-    print(f"{headline(dataset)}\n\n{class_table(dataset)}\n")
+    print(f"{summary.headline(dataset)}\n\n{summary.class_table(dataset)}\n")
     source = dataset.json_file.name
     if left_out := dataset.left_out(args.masks):
         print(f"Warning: left out of training:\n{left_out.render(source, shown=None)}")
-    doubts = [dataset.warnings, crowded_images(dataset, _DEFAULT_DETECTIONS)]
+    doubts = [dataset.warnings]
     if dataset.object_count:
-        doubts.append(untrainable_classes(dataset, args.masks))
+        doubts.append(summary.untrainable_classes(dataset, args.masks))
     for findings in filter(None, doubts):
         print(f"Warning: {findings.render(source)}")
     if args.draw:
         make_folder(args.draw, "--draw")
         draw_samples(dataset, args.draw, _SAMPLES if args.samples is None else args.samples)
         print(f"The pictures are in {args.draw}")
+    if dataset.object_count:  # as training would, at the shipped configs' size
+        sizes = get_config("base_fpn").INPUT
+        summary.require_objects(dataset, args.masks)
+        summary.require_visible(dataset, max(sizes.MIN_SIZE_TRAIN), sizes.MAX_SIZE_TRAIN)
     use = "training and evaluation" if dataset.object_count else "prediction; it has no labels"
     print(f"{source} is ready for {use}.")

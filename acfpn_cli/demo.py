@@ -37,7 +37,9 @@ def run(args: argparse.Namespace) -> None:
         "DATASETS.TEST": (str(write_shapes(folder / "data", "val", _VAL_IMAGES, seed=1)),),
         "OUTPUT_DIR": str(folder),
     }
-    results = run_request(Request(find_config("demo"), typed_settings(args.opts, data)))
+    # No shape is another's mirror image.
+    typed = {"INPUT.RANDOM_FLIP": "horizontal", **typed_settings(args.opts, data)}
+    results = run_request(Request(find_config("demo"), typed))
 
     checkpoint, pictures = RunFolder(folder).checkpoint(FINAL), folder / "pictures"
     pictures.mkdir()

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
@@ -24,6 +24,18 @@ class _ConsoleFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         lead = "Warning: " if record.levelno == logging.WARNING else ""
         return lead + record.getMessage().rstrip()
+
+
+class _QuietOnFailure(logging.StreamHandler):
+    """A full disk or a closed terminal is told once, by whatever it stops, not for each line."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exc_info()[1], OSError):
+            super().handleError(record)
+
+
+class _LogFile(_QuietOnFailure, logging.FileHandler):
+    pass
 
 
 def _for_console(record: logging.LogRecord) -> bool:
@@ -47,13 +59,14 @@ def _attached(handler: logging.Handler) -> Iterator[None]:
             logger.removeHandler(handler)
             logger.setLevel(level)
             logger.propagate = propagate
-        handler.close()
+        with suppress(OSError):
+            handler.close()
 
 
 @contextmanager
 def console_log() -> Iterator[None]:
     """Print this package's messages and detectron2's progress lines."""
-    handler = logging.StreamHandler(sys.stdout)
+    handler = _QuietOnFailure(sys.stdout)
     handler.setFormatter(_ConsoleFormatter())
     handler.addFilter(_for_console)
     with _attached(handler):
@@ -74,7 +87,7 @@ def held_log() -> Iterator[list[logging.LogRecord]]:
 def file_log(folder: Path, rank: int, held: Iterable[logging.LogRecord] = ()) -> Iterator[None]:
     """Append every message, and Python's warnings, to ``log.txt``."""
     name = f"log.txt.rank{rank}" if rank else "log.txt"
-    handler = logging.FileHandler(folder / name, encoding="utf-8", errors="backslashreplace")
+    handler = _LogFile(folder / name, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("[%(asctime)s] %(name)s %(levelname)s: %(message)s"))
     for record in held:
         handler.handle(record)

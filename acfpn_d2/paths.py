@@ -1,5 +1,7 @@
 """Paths as users give them, and writing there without loss."""
 
+import errno
+import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +9,8 @@ from pathlib import Path
 from typing import IO
 
 from .errors import InputError
+
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
@@ -43,3 +47,21 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path, refusal: str | None = None) -> Iterator[IO[str]]:
+    """The file, open to append, for this process alone. The system lets go when the process dies.
+
+    Args:
+        refusal: the message if another process has it. Without one, wait for that process.
+    """
+    with path.open("a+") as file:
+        try:
+            # lockf, not flock: loader workers would inherit a flock, and outlive a kill.
+            fcntl.lockf(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if refusal else 0), 0, 0, os.SEEK_SET)
+        except (BlockingIOError, PermissionError):
+            raise InputError(refusal) from None
+        except OSError:
+            pass  # some cluster file systems have no locks
+        yield file

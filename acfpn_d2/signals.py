@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C, put off until the run can be saved."""
+"""SIGTERM, SIGHUP and Ctrl-C, put off until the run can be saved."""
 
 import signal
 import threading
@@ -10,8 +10,10 @@ from types import FrameType
 @contextmanager
 def handling_stop_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    previous = {number: signal.signal(number, handler) for number in numbers}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, handler) for number in numbers if in_main_thread}
     try:
         yield
     finally:
@@ -34,6 +36,10 @@ class StopRequest:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if self._at_once or self._interrupts > 1:
             self.exit()
+
+    @property
+    def name(self) -> str:
+        return signal.Signals(self.number).name
 
     def exit(self) -> None:
         raise SystemExit(128 + self.number)

@@ -27,7 +27,7 @@ _NARROWING = re.compile(
     r"_CHANNELS|_DIM$|\.NORM|WIDTH_PER_GROUP|_TOPK_|PER_IMAGE|FREEZE_AT|PIXEL_STD|DEVICE|WEIGHTS$"
     r"|SCORE_THRESH_TEST|MIN_SIZE_T(RAIN|EST)$|SAMPLING|NUM_WORKERS|^SOLVER"
 )
-CUDAS_METHODS = "none,+channels_last,+sampled_table,+blocked_gate"  # under autocast
+CUDAS_METHODS = "none,+channels_last,+sampled_table,+blocked_gate,+blocked_match"
 WIDTH, HEIGHT = 96, 64
 CLASSES = ["wedge", "block", "kite"]
 _OUTLINES = [[0, 0, 1, 1, 0, 1], [0, 0, 1, 0, 1, 1, 0, 1], [0.5, 0, 1, 0.5, 0.5, 1, 0, 0.5]]

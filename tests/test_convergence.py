@@ -31,7 +31,7 @@ def test_the_demos_detector_learns(tmp_path, device):
 def test_it_learns_the_shapes(name, tmp_path):
     _, narrowing = read_layers(ROOT / "configs/demo.yaml", flatten(default_config()))[-1]
     cfg = tiny_config(file=ROOT / f"configs/{name}.yaml")
-    assign(cfg, narrowing | DETECTORS[name])
+    assign(cfg, narrowing | {"DATASETS.FIT_DEFAULTS": False} | DETECTORS[name])
     cfg.OUTPUT_DIR = str(tmp_path / "run")
     (tmp_path / "config.yaml").write_text(cfg.dump())
     train, val = write_shapes(tmp_path, "train", 600, seed=0), write_shapes(tmp_path, "val", 50, 1)

@@ -1,6 +1,5 @@
 """One dataset as tools export it and as people break it."""
 
-import copy
 import json
 import shutil
 
@@ -101,6 +100,7 @@ def sixteen_bit(image):
     return Image.fromarray(np.array(image.convert("L"), dtype=np.uint16) * 257)
 
 
+BRUSH = {"iscrowd": 1, "attributes": {"occluded": False}}
 no_masks = without("annotations", "segmentation")
 
 SAME = {
@@ -140,6 +140,11 @@ SAME = {
     "a stray two-point polygon": masks(lambda polygons: [[1, 1, 2, 2], *polygons]),
     "compressed RLE": masks(compressed),
     "uncompressed RLE": masks(uncompressed),
+    "CVAT's brush": both(
+        masks(uncompressed), lambda coco: [one.update(BRUSH) for one in coco.annotations]
+    ),
+    "each label twice": lambda coco: coco.annotations.extend(list(coco.annotations)),
+    "the image's area": each("annotations", "area", lambda _: WIDTH * HEIGHT),
     "backslashes": in_subfolder,
     "paths of another machine": each("images", "file_name", r"C:\Users\me\photos\{}".format),
     "grey": resaved(lambda image: image.convert("L")),
@@ -250,7 +255,7 @@ def assert_same_as_clean(mutate, tmp_path, masks_on=True, encoding="utf-8"):
 @pytest.mark.parametrize("form", SAME)
 def test_an_unambiguous_form_gives_the_clean_samples_and_scores(form, tmp_path, warnings_logged):
     assert_same_as_clean(SAME[form], tmp_path)
-    assert not warnings_logged("")
+    assert warnings_logged("") == (form == "each label twice")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -320,7 +325,9 @@ def test_a_doubtful_form_runs_after_a_warning(mutate, message, coco, tmp_path, w
 def test_a_thousandth_of_the_objects_may_be_left_out(
     coco, tmp_path, objects, refused, warnings_logged
 ):
-    coco.annotations += [copy.copy(coco.annotations[-1]) for _ in range(objects - 12)]
+    last = coco.annotations[-1]
+    for n in range(1, objects - 11):  # not copies, which would count once
+        coco.annotations.append({**last, "bbox": [last["bbox"][0] + n / 1e4, *last["bbox"][1:]]})
     coco.annotations[0]["segmentation"] = [[4, 4, 9, 9]]
     coco.annotations[2]["bbox"] = [4, 4, 0, 9]
     cfg = config_for(coco.save(), tmp_path)

@@ -17,7 +17,7 @@ IDS = range(1, 7)
 def test_scores_equal_pycocotools_on_the_original_file(coco, tmp_path):
     rng = np.random.default_rng(0)
     truth = copy.deepcopy(coco.annotations)
-    for _ in range(1000):
+    for _ in range(1200):
         near = truth[rng.integers(12)]
         box = (near["bbox"] + rng.integers(-3, 4, 4)).tolist()
         coco.add_object(near["image_id"], near["category_id"] - 1, box)
@@ -27,8 +27,10 @@ def test_scores_equal_pycocotools_on_the_original_file(coco, tmp_path):
     coco.annotations[0].update(bbox=[5, 5, 9, 0], segmentation=[[5, 5, 9, 5, 14, 5]], area=0)
     coco.annotations += [
         {**truth[3], "iscrowd": 1, "id": 5000},
-        {**truth[4], "area": 2000, "id": 5001},
+        {**truth[4], "bbox": [2, 2, 60, 60], "area": 2000, "id": 5001},
     ]
+    places = {(one["image_id"], one["iscrowd"], *one["bbox"]): one for one in coco.annotations}
+    coco.annotations = list(places.values())  # copies would count once
     file = coco.save()
 
     ours = perfect_scores(config_for(file, tmp_path), guesses, IDS)
@@ -80,12 +82,11 @@ def test_an_image_without_objects_counts(coco, tmp_path):
     assert perfect_scores(config_for(coco.save(), tmp_path), truth, IDS)["bbox"]["AP"] < 95
 
 
-@pytest.mark.parametrize(("limit", "whole"), [(100, False), (300, True)])
-def test_the_scorer_takes_as_many_detections_as_the_model_gives(coco, tmp_path, limit, whole):
+def test_the_scorer_takes_as_many_detections_as_the_model_gives(coco, tmp_path):
     for n in range(150):
         coco.add_object(1, 1, [6 * (n % 15), 6 * (n // 15), 4, 4])
-    cfg = config_for(coco.save(), tmp_path, "TEST.DETECTIONS_PER_IMAGE", limit)
-    assert (perfect_scores(cfg, coco.annotations, IDS)["bbox"]["AP"] > 99.9) == whole
+    cfg = config_for(coco.save(), tmp_path, "TEST.DETECTIONS_PER_IMAGE", 100)
+    assert perfect_scores(cfg, coco.annotations, IDS)["bbox"]["AP"] == pytest.approx(100)
 
 
 def test_a_set_without_labels_gives_a_results_file(coco, tmp_path):

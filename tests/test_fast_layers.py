@@ -258,7 +258,8 @@ def step_of(tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_each_method_runs_by_default_on_the_cpu_and_has_a_switch(method, step_of):
+def test_each_method_runs_by_default_on_the_cpu_and_has_a_switch(method, step_of, monkeypatch):
+    monkeypatch.setattr("acfpn_d2.modeling.fast.matching._PAIRS_AT_ONCE", 500)  # as if crowded
     assert step_of("auto") == step_of(f"auto,+{method}") != step_of(f"auto,-{method}")
 
 
@@ -267,7 +268,7 @@ def test_cuda_gets_only_the_methods_that_are_known_to_win(monkeypatch):
     for autocast, more in ((False, []), (True, ["channels_last"])):
         monkeypatch.setattr(torch, "is_autocast_enabled", lambda _, on=autocast: on)
         used = [method for method in METHODS if AUTO.use(method, on_gpu)]
-        assert used == [*more, "sampled_table", "blocked_gate"]
+        assert used == [*more, "sampled_table", "blocked_gate", "blocked_match"]
 
 
 @pytest.mark.parametrize(

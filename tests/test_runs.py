@@ -187,7 +187,9 @@ def wait_for(path, process):
     [
         (signal.SIGINT, os.killpg, 1),  # Ctrl-C reaches the loader's workers too
         (signal.SIGTERM, os.killpg, 1),  # so does a cluster's scheduler
+        (signal.SIGHUP, os.killpg, 1),
         (signal.SIGTERM, os.kill, 2),
+        (signal.SIGTERM, os.killpg, 2),
     ],
 )
 def test_a_signal_saves_a_running_run_that_nobody_else_may_enter(

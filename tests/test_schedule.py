@@ -77,7 +77,7 @@ def test_the_demo_keeps_its_batch():
 
 
 def test_epochs_set_the_schedule_and_the_saved_config_is_not_scaled_again(coco, tmp_path, capsys):
-    del coco.annotations[:2]  # the image without objects is not trained on
+    del coco.annotations[:2], coco.images[0]
     flags = ["--config-file", "demo", "--epochs", 2]
     train_main(tiny_args(tmp_path, coco.save(), "SOLVER.IMS_PER_BATCH", 1, flags=flags))
     assert "SOLVER.BASE_LR 0.005" in capsys.readouterr().out

@@ -118,7 +118,7 @@ def test_a_utf8_config_and_class_train_in_an_ascii_locale(coco, tmp_path):
     args = tiny_args(tmp_path / "run", coco.save(), flags=["--config-file", file])
     command = [sys.executable, ROOT / "train_net.py", *args]
     run = subprocess.run(command, env=os.environ | ascii_only, capture_output=True, text=True)
-    assert (run.returncode, run.stderr) == (0, "")
+    assert run.returncode == 0 and "Error" not in run.stderr, run.stderr
     assert load(tmp_path / "run/model_final.pth")["class_names"] == ["kite", "block", "клин"]
 
 

@@ -14,6 +14,7 @@ from ..config import flatten
 from ..data.catalog import Provenance, classes_of
 from ..data.classes import Classes
 from ..errors import InputError
+from ..modeling.growing_limits import DETECTIONS
 from ..modeling.settings import decode_settings
 
 FORMAT_VERSION = 1
@@ -31,6 +32,12 @@ def checkpoint_content(model: nn.Module, cfg: CfgNode, classes: Classes) -> dict
         "class_names": list(classes.names),
         "class_ids": list(classes.ids) if classes.ids else None,
     }
+
+
+def _with_newer_keys(settings: dict[str, Any]) -> dict[str, Any]:
+    """As they held for a checkpoint from before release 0.3."""
+    fixed = [] if settings[DETECTIONS] == 100 else [DETECTIONS]
+    return {"INPUT.KEEP_CONTRAST": False, "TEST.FIXED_LIMITS": fixed, **settings}
 
 
 def non_finite(state: Mapping[str, Tensor]) -> list[str]:
@@ -59,7 +66,7 @@ class Weights:
         if extras.get("acfpn_format", 0) > FORMAT_VERSION:
             raise InputError(f"{source} was saved by a newer acfpn_d2. Upgrade this one.")
         if "acfpn_format" in extras:
-            settings = flatten(yaml.safe_load(extras["config"]))
+            settings = _with_newer_keys(flatten(yaml.safe_load(extras["config"])))
         elif "backbone.settings" in state:
             settings = decode_settings(state["backbone.settings"])
         return cls(source, state, settings, extras)

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from enum import IntEnum, auto
+from functools import cache
 from typing import Any, TypeAlias
 
 from detectron2.config import CfgNode
@@ -67,6 +68,17 @@ class Draft:
     def origin(self, key: str) -> Origin:
         return self._origins.get(key, Origin.DEFAULT)
 
+    def is_chosen(self, key: str) -> bool:
+        """Whether the user set the key.
+
+        A program's config, or a dump of one, sets every key. There, the shipped base's value counts
+        as not set.
+        """
+        origin, is_whole = self.origin(key), self.origin("GLOBAL.HACK") >= Origin.FILE
+        if is_whole and Origin.FILE <= origin < Origin.TYPED:
+            return self.values()[key] != _base_values()[key]
+        return origin >= Origin.FILE
+
     def put(self, values: Mapping[str, Any], origin: Origin) -> None:
         assign(self.cfg, values)
         self._origins.update(dict.fromkeys(values, origin))
@@ -101,6 +113,11 @@ class Draft:
     def _news(self, values: Mapping[str, Any]) -> dict[str, Any]:
         current = self.values()
         return {key: value for key, value in flatten(values).items() if current[key] != value}
+
+
+@cache
+def _base_values() -> dict[str, Any]:
+    return flatten(get_config("base_fpn"))
 
 
 def get_config(name: str) -> CfgNode:

@@ -34,6 +34,14 @@ def add_acfpn_config(cfg: CfgNode) -> None:
     # Where a dataset is named by its JSON file: its image folder. Empty: found from the file.
     cfg.DATASETS.TRAIN_IMAGES = ""
     cfg.DATASETS.TEST_IMAGES = ""
+    # On other data than COCO, flips, empty images and the limits on detections follow the data,
+    # unless you set their keys. A run's saved config has it off.
+    cfg.DATASETS.FIT_DEFAULTS = True
+    # The limits on proposals and detections that you set. The others grow in a crowded image.
+    cfg.TEST.FIXED_LIMITS = []
+    # Show the model what 16-bit and transparent images hold. Off, as before release 0.3: 16 bits
+    # are scaled from 0..65535, and alpha is dropped.
+    cfg.INPUT.KEEP_CONTRAST = True
     # The number of GPUs that a shipped config's batch is meant for. With fewer, train_net.py keeps
     # the images per GPU and scales the rate and the schedule. 0: the batch is used as it is.
     cfg.SOLVER.RECIPE_GPUS = 0

@@ -21,6 +21,8 @@ from .formats import read_coco
 
 logger = logging.getLogger(__name__)
 
+_BENCHMARKS = ("coco_20", "keypoints_coco_20", "lvis_v", "voc_20", "cityscapes_")
+
 Provenance = dict[str, str]  # a `fingerprint`, and `labels` and `images` where they are known
 
 
@@ -61,6 +63,12 @@ def registered_dataset(name: str) -> Dataset | None:
     """The dataset behind ``name``, if it came through our reader."""
     json_file = MetadataCatalog.get(name).get("json_file")
     return json_file.dataset if isinstance(json_file, _GroundTruthFile) else None
+
+
+def is_benchmark(name: str) -> bool:
+    """Published scores on such a set were made with detectron2's defaults, so those stay."""
+    dataset = registered_dataset(name)
+    return dataset.is_coco if dataset else name.startswith(_BENCHMARKS)
 
 
 def classes_of(name: str) -> Classes:

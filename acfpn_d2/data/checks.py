@@ -2,11 +2,13 @@
 
 import math
 import os
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 
 from ..errors import InputError
 from ..paths import absolute
@@ -17,12 +19,14 @@ from .fields import all_plain_ints, as_flag, as_number, id_key
 from .findings import Findings, progress_bar
 from .images import inspect_images
 from .locate import find_image_root, image_path
-from .masks import Box, UnusableMask, read_mask
+from .masks import Box, Mask, UnusableMask, read_mask
 
 DECODE_UP_TO = 2000  # images; a larger set would make every start wait
 
 _Record = dict[str, Any]
 _NO_BOX = (math.nan,) * 4
+_COCO_CLASSES = [(one["name"], one["id"]) for one in COCO_CATEGORIES if one["isthing"]]
+_COCO_FILE = re.compile(r"\d{12}\.jpg$")
 _BOX_ADVICE = "A bbox is [x, y, width, height] in pixels, from the object's top-left corner."
 _MASK_ADVICE = (
     "MODEL.MASK_ON needs a mask for each object. Add or mend the masks, or train on boxes with "
@@ -55,6 +59,9 @@ def checked_dataset(
 
     reader = _Reader(Dataset(path, digest, root))
     reader.read_categories(categories, annotations)
+    classes = reader.dataset.classes
+    has_cocos_classes = list(zip(classes.names, classes.ids or (), strict=True)) == _COCO_CLASSES
+    reader.dataset.is_coco = has_cocos_classes and all(map(_COCO_FILE.search, names))
     reader.read_images(images, len(images) <= DECODE_UP_TO if decode is None else decode)
     reader.read_annotations(annotations)
     if reader.dataset.too_many_left_out(masks):
@@ -73,6 +80,7 @@ class _Reader:
         # By id key. None marks a record that is already reported, so that nothing else is blamed.
         self.class_index: dict[str | None, int | None] = {}
         self.photos: dict[str | None, Photo | None] = {}
+        self._by_box: dict[tuple[Any, ...], list[Mask | None]] = defaultdict(list)
 
     def _by_id(self, records: list[_Record], kind: str, label: str) -> dict[str, _Record]:
         """The records that have an id of their own, in the order of their ids."""
@@ -145,7 +153,7 @@ class _Reader:
                 )
             else:
                 photo_id = key if self.dataset.own_image_ids else image["id"]
-                photo = Photo(photo_id, path, header.width, header.height)
+                photo = Photo(photo_id, path, header.width, header.height, look=header.look)
                 if self._size_fits(image, photo, header.orientation):
                     self.photos[key] = photo
                     self.dataset.photos.append(photo)
@@ -184,12 +192,24 @@ class _Reader:
                 self._unlisted(record, photo, "category_id", "categories")
             if photo is not None and (read := self._read_annotation(record, photo, class_key)):
                 one, mask_box = read
+                if not self.dataset.is_coco and self._is_copy(record, photo, one):
+                    continue
                 photo.annotations.append(one)
                 size = photo.width, photo.height
                 evidence[len(accepted)] = *one.box, *mask_box, *size, one.area or math.nan
                 accepted.append((record, photo))
         if accepted:
             self._check_boxes(accepted, evidence[: len(accepted)])
+
+    def _is_copy(self, record: _Record, photo: Photo, one: Annotation) -> bool:
+        alike = self._by_box[photo.id, one.class_index, one.box, one.crowd]
+        if one.mask not in alike:
+            alike.append(one.mask)
+            return False
+        self.dataset.warnings.add(
+            f"{_name(record, photo)} is a copy of another", "Copies of a label count once."
+        )
+        return True
 
     def _unlisted(self, record: _Record, photo: Photo | None, field: str, listing: str) -> None:
         self.problems.add(
@@ -225,6 +245,9 @@ class _Reader:
             return None
 
         area = as_number(record.get("area"))
+        # Some tools write the image's area, a share of it, or a placeholder.
+        if area and not self.dataset.is_coco and not 1 < area <= (box[2] + 2) * (box[3] + 2):
+            area = None
         class_index = self.class_index.get(class_key) or 0  # a bad class is already a problem
         one = Annotation(class_index, box, mask, area if area and area > 0 else None, crowd)
         if not crowd and not one.has_size:

@@ -40,6 +40,7 @@ class Photo:
     height: int
     annotations: list[Annotation] = field(default_factory=list)
     doubtful: bool = False
+    look: int | None = None  # a hash of its pixels, if it was decoded
 
     def record(self) -> dict[str, Any]:
         """detectron2's dataset dict."""
@@ -72,6 +73,7 @@ class Dataset:
     image_root: Path
     photos: list[Photo] = field(default_factory=list)
     classes: Classes = field(default_factory=Classes)
+    is_coco: bool = False  # official COCO, or a part of it
     own_image_ids: dict[Id, Any] = field(default_factory=dict)
     warnings: Findings = field(default_factory=Findings)
     sizeless: Findings = field(default_factory=Findings)

@@ -34,6 +34,7 @@ def draw_objects(photo: Image.Image, objects: Iterable[Mapping[str, Any]]) -> Im
         if one.get("segmentation"):
             _tint(picture, _as_rle(one["segmentation"], photo.size), colour, zoom)
 
+    coloured.sort(key=lambda pair: pair[0].get("score", 0))  # the strongest label on top
     pen, line = ImageDraw.Draw(picture), max(round(max(picture.size) / 400), 2)
     font = _font(5 * line + 4)
     for one, colour in coloured:

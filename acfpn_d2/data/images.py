@@ -1,22 +1,39 @@
 """Image files: their pixels as a viewer shows them, and what their headers say."""
 
 import os
-from collections.abc import Sequence
+import re
+import struct
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import BinaryIO, NamedTuple
+from contextlib import closing, contextmanager, suppress
+from functools import cache
+from hashlib import blake2b
+from importlib import import_module
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from detectron2.data.detection_utils import convert_PIL_to_numpy
 from detectron2.utils.file_io import PathManager
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..errors import InputError
 from ..limits import MAX_PIXELS
 from .findings import progress_bar
+from .pixels import eight_bit, opaque
 
 _UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _FILES_PER_TASK = 16
+_DEEP_COLOUR = re.compile(r"(RGB|RGBA|LA);16[BLN]")
+_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 
@@ -25,38 +42,105 @@ class ImageHeader(NamedTuple):
     width: int  # upright: after the EXIF orientation is applied
     height: int
     orientation: int
+    look: int | None  # a hash of the pixels, if they were decoded
 
 
-def read_image(path: str, image_format: str = "BGR") -> np.ndarray:
+def read_image(path: str, image_format: str = "BGR", keep_contrast: bool = True) -> np.ndarray:
     """An upright 8-bit image (H, W, C) in one of detectron2's ``INPUT.FORMAT``s."""
-    return convert_PIL_to_numpy(as_photo(path), image_format)
+    return convert_PIL_to_numpy(as_photo(path, keep_contrast), image_format)
 
 
-def as_photo(image: ImageSource) -> Image.Image:
-    """A path, a PIL image or a BGR array as an upright 8-bit RGB image."""
+def as_photo(image: ImageSource, keep_contrast: bool = True) -> Image.Image:
+    """A path, a PIL image or a BGR array as an upright 8-bit RGB image.
+
+    Args:
+        keep_contrast: ``INPUT.KEEP_CONTRAST``.
+    """
     if isinstance(image, np.ndarray):
         return _from_array(image)
     if not isinstance(image, Image.Image | str | os.PathLike):
         raise InputError(
             f"The image is a {type(image).__name__}, but must be a path, a PIL image or an array."
         )
-    name = "The PIL image" if isinstance(image, Image.Image) else os.path.expanduser(image)
+    if isinstance(image, Image.Image):
+        with _naming_faults("The PIL image"):
+            return _decode(image, keep_contrast)
+    with closing(read_pages(image, keep_contrast)) as pages:
+        return next(pages)[0]
+
+
+def read_pages(
+    path: str | os.PathLike[str], keep_contrast: bool
+) -> Generator[tuple[Image.Image, int], None, None]:
+    """Each page or frame of an image file, and how many there are."""
+    name = os.path.expanduser(path)
+    with _naming_faults(name), PathManager.open(name, "rb") as file, _open(file) as stored:
+        # A camera's further pictures in a JPEG are previews and depth maps.
+        count = 1 if stored.format == "MPO" else getattr(stored, "n_frames", 1)
+        for number in range(count):
+            if count > 1:
+                stored.seek(number)
+            yield _decode(stored, keep_contrast), count
+
+
+@contextmanager
+def _naming_faults(name: str) -> Iterator[None]:
     try:
-        if isinstance(image, Image.Image):
-            return _decode(image)
-        with PathManager.open(name, "rb") as file, Image.open(file) as stored:
-            return _decode(stored)
+        yield
     except _UNREADABLE as error:
         raise InputError(f"{name} {_cause(error)}.") from None
 
 
-def _decode(stored: Image.Image) -> Image.Image:
+def _open(file: BinaryIO) -> Image.Image:
+    with suppress(UnidentifiedImageError):
+        return Image.open(file)
+    _load_plug_ins()
+    return Image.open(file)
+
+
+@cache
+def _load_plug_ins() -> None:
+    """Phones' formats, if the ``photos`` extra is installed."""
+    with suppress(ImportError):
+        import_module("pi_heif").register_heif_opener()
+    with suppress(ImportError):
+        import_module("pillow_avif")
+
+
+def _decode(stored: Image.Image, keep_contrast: bool) -> Image.Image:
     _check_size(*stored.size)
-    sixteen_bit = _is_sixteen_bit(stored)
-    image = ImageOps.exif_transpose(stored)
-    if sixteen_bit:  # Pillow's own conversion clips at 255
-        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    image = stored
+    if _is_sixteen_bit(stored):  # Pillow's own conversion clips at 255
+        pixels = np.asarray(stored).astype(np.uint16)
+        scaled = eight_bit(pixels) if keep_contrast else np.rint(pixels / 257).astype(np.uint8)
+        image = Image.fromarray(scaled)
+    elif keep_contrast and _DEEP_COLOUR.search(str(getattr(stored, "tile", ""))[:200]):
+        image = _deep_colour(stored)
+    stored.load()  # which turns a TIFF upright by itself
+    if (orientation := _orientation(stored, decode=True)) > 1:
+        image = image.transpose(_UPRIGHT[orientation])
+    elif image is stored and image.mode == "RGB":
+        image = image.copy()  # the file is about to be closed
+    if keep_contrast and (image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info):
+        image = opaque(image)
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    image.info = {}  # or its EXIF would turn it once more
+    return image
+
+
+def _deep_colour(stored: Any) -> Image.Image:
+    """Pillow keeps only the upper byte of 16-bit colour, where 12 bits are nearly black."""
+    try:
+        import cv2
+    except ImportError:
+        raise ValueError("16-bit colour needs OpenCV: pip install opencv-python-headless") from None
+    stored.fp.seek(0)
+    content, page = np.frombuffer(stored.fp.read(), np.uint8), stored.tell()
+    pages = cv2.imdecodemulti(content, cv2.IMREAD_UNCHANGED, range=(page, page + 1))[1]
+    if not pages or (pixels := pages[0]).ndim != 3:
+        raise ValueError("OpenCV can't decode its 16-bit colour")
+    colour, alpha = eight_bit(pixels[..., 2::-1]), (pixels[..., 3:] // 256).astype(np.uint8)
+    return Image.fromarray(np.dstack([colour, alpha]))
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
@@ -103,18 +187,24 @@ def inspect_images(paths: Sequence[str], decode: bool) -> list[ImageHeader | str
 
 def _inspect(path: str, decode: bool) -> ImageHeader | str:
     try:
-        with open(path, "rb") as file, Image.open(file) as image:
+        with open(path, "rb") as file, _open(file) as image:
             _check_size(*image.size)
             _is_sixteen_bit(image)
             width, height = _stored_size(image)
             orientation = _orientation(image, decode)
+            look = None
             if decode or _looks_cut(file, image.format):
                 image.draft(None, (1, 1))  # a JPEG's whole stream is read, at an eighth of its size
-                image.load()
+                look = _hash(image)
     except _UNREADABLE as error:
         return _cause(error)
     sideways = orientation >= 5
-    return ImageHeader(*((height, width) if sideways else (width, height)), orientation)
+    return ImageHeader(*((height, width) if sideways else (width, height)), orientation, look)
+
+
+def _hash(image: Image.Image) -> int:
+    pixels = image.convert("RGBA") if image.mode in ("P", "1") else image
+    return int.from_bytes(blake2b(pixels.tobytes(), digest_size=8).digest(), "big")
 
 
 def _stored_size(image: Image.Image) -> tuple[int, int]:
@@ -126,8 +216,11 @@ def _stored_size(image: Image.Image) -> tuple[int, int]:
 
 def _orientation(image: Image.Image, decode: bool) -> int:
     # Pillow's PNG reader decodes every pixel to look for EXIF behind them; the base class doesn't.
-    exif = image.getexif() if decode else Image.Image.getexif(image)
-    orientation = exif.get(ExifTags.Base.Orientation)
+    try:
+        exif = image.getexif() if decode else Image.Image.getexif(image)
+        orientation = exif.get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, TypeError, struct.error):  # viewers ignore a broken header too
+        return 1
     return orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
 
 
@@ -151,5 +244,6 @@ def _cause(error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
         return "does not exist"
     if isinstance(error, UnidentifiedImageError):
-        return "is not an image that Pillow can read"
+        extra = "" if "HEIF" in Image.OPEN else " (HEIC and AVIF need the `photos` extra)"
+        return f"is not an image that Pillow can read{extra}"
     return f"can't be read: {error}"

@@ -3,13 +3,16 @@
 import filecmp
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
+from urllib.parse import unquote, unquote_plus
 
 from ..errors import InputError
 
 _SAMPLE = 50
-_FROM_ELSEWHERE = re.compile(r"/|\.\./|[A-Za-z]:/")
+_FROM_ELSEWHERE = re.compile(r"/|\.\./|[A-Za-z]+:/")
 _WAY_OUT = "Name the folder with --train-images, --val-images, --images or image_root."
 
 
@@ -20,11 +23,40 @@ def image_path(root: Path, file_name: str) -> str:
     """
     name = file_name.replace("\\", "/")
     path = os.path.join(root, name)
-    if _FROM_ELSEWHERE.match(name):
-        parts = name.split("/")
-        ends = (os.path.join(root, *parts[start:]) for start in range(len(parts)))
-        return os.path.normpath(next(filter(os.path.isfile, [path, *ends]), path))
+    if os.path.isfile(path):
+        return os.path.normpath(path)
+    for spelling in dict.fromkeys([name, unquote(name), unquote_plus(name)]):
+        parts = spelling.split("/")
+        starts = range(len(parts)) if _FROM_ELSEWHERE.match(spelling) else [0]
+        for start in starts:
+            if found := _however_spelt(root, parts[start:]):
+                return found
     return path
+
+
+def _however_spelt(root: Path, parts: Sequence[str]) -> str | None:
+    """Windows and macOS ignore case, and macOS stores an accent apart from its letter."""
+    path = str(root)
+    for part in parts:
+        if not os.path.exists(os.path.join(path, part)):
+            try:
+                (part,) = _entries(path, os.stat(path).st_mtime_ns)[_plain(part)]
+            except (OSError, KeyError, ValueError):  # no such entry, or several
+                return None
+        path = os.path.join(path, part)
+    return os.path.normpath(path) if os.path.isfile(path) else None
+
+
+@lru_cache(maxsize=64)
+def _entries(folder: str, changed_at: int) -> dict[str, list[str]]:
+    entries: dict[str, list[str]] = {}
+    for name in os.listdir(folder):
+        entries.setdefault(_plain(name), []).append(name)
+    return entries
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def find_image_root(json_file: Path, file_names: Sequence[str]) -> Path:

@@ -85,7 +85,7 @@ def _read_rle(parts: list[dict[str, Any]], width: int, height: int) -> tuple[Mas
         if size != [height, width]:
             raise UnusableMask(f"a segmentation of size {size} on an image of {[height, width]}")
         counts = part["counts"]
-        runs = _decompress(counts) if isinstance(counts, str) else np.array(counts, dtype=np.int64)
+        runs = run_lengths(counts) if isinstance(counts, str) else np.array(counts, dtype=np.int64)
         # pycocotools never returns from comparing a mask whose runs fall short.
         if runs.min() < 0 or runs.sum() != height * width:
             raise UnusableMask("a segmentation whose RLE counts don't add up to the image")
@@ -97,13 +97,14 @@ def _read_rle(parts: list[dict[str, Any]], width: int, height: int) -> tuple[Mas
     return {"size": [height, width], "counts": rle["counts"].decode()}, (x, y, w, h)
 
 
-def _decompress(text: str) -> np.ndarray:
+def run_lengths(text: str | bytes) -> np.ndarray:
     """COCO's run lengths from their text form.
 
     A character holds five bits of a signed number, lowest first, and a bit for "more follow". From
     the fourth on, a number is the difference from the run two before.
     """
-    codes = np.frombuffer(text.encode("ascii"), np.uint8).astype(np.int64) - 48
+    characters = text.encode("ascii") if isinstance(text, str) else text
+    codes = np.frombuffer(characters, np.uint8).astype(np.int64) - 48
     ends = np.flatnonzero(codes & 32 == 0)
     lengths = np.diff(ends, prepend=-1)
     starts = ends - lengths + 1

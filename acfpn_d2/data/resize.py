@@ -6,6 +6,8 @@ from detectron2.config import CfgNode
 from detectron2.data import transforms
 from torch import Tensor
 
+from ..limits import check_input_size
+
 
 class InferenceResize(transforms.Augmentation):
     """detectron2's ``ResizeShortestEdge`` at the test size, on tensors so that it can be traced."""
@@ -25,4 +27,6 @@ class InferenceResize(transforms.Augmentation):
 
     def get_transform(self, image: np.ndarray) -> transforms.Transform:
         own = image.shape[:2]
-        return transforms.ResizeTransform(*own, *self.size(torch.tensor(own)).tolist())
+        size = self.size(torch.tensor(own)).tolist()
+        check_input_size(*size)
+        return transforms.ResizeTransform(*own, *size)

@@ -1,12 +1,11 @@
 """From a config's datasets to the samples that a model is given."""
 
 import copy
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, configurable
 from detectron2.data import (
     DatasetMapper,
     detection_utils,
@@ -17,6 +16,8 @@ from detectron2.data import (
 from ..errors import InputError
 from .catalog import classes_of, model_classes
 from .images import read_image
+from .local_masks import LocalMasks, source_grid
+from .overlap import leaked_images
 from .resize import InferenceResize
 
 Record = dict[str, Any]
@@ -26,11 +27,14 @@ def training_records(cfg: CfgNode) -> Any:
     """The images that are trained on, with their objects' classes in the model's order."""
     classes, data = model_classes(cfg), cfg.DATASETS
     keypoints = cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE if cfg.MODEL.KEYPOINT_ON else 0
-    sets = []
+    sets, leaked = [], leaked_images(cfg)
     for number, name in enumerate(data.TRAIN):
         proposals = [data.PROPOSAL_FILES_TRAIN[number]] if cfg.MODEL.LOAD_PROPOSALS else None
         without_empty = cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
         records = get_detection_dataset_dicts([name], without_empty, keypoints, proposals)
+        if isinstance(records, list):
+            records = [one for one in records if one.get("file_name") not in leaked]
+            records = [one for one in records if not _only_looks_empty(one, cfg.MODEL.MASK_ON)]
         own = classes_of(name)
         if classes and own and own.names != classes.names:
             if None in (indices := own.indices_in(classes)):
@@ -38,6 +42,13 @@ def training_records(cfg: CfgNode) -> Any:
             records = [_renumbered(record, indices) for record in records]
         sets.append(records)
     return sets[0] if len(sets) == 1 else [record for records in sets for record in records]
+
+
+def _only_looks_empty(record: Record, masks: bool) -> bool:
+    """Whether it has objects, but none to train on. It would teach them as background."""
+    objects = record.get("annotations", ())
+    usable = (not one.get("iscrowd") and ("segmentation" in one or not masks) for one in objects)
+    return bool(objects) and not any(usable) and "sem_seg_file_name" not in record
 
 
 def _renumbered(record: Record, indices: list[Any]) -> Record:
@@ -53,9 +64,15 @@ def as_tensor(pixels: np.ndarray) -> torch.Tensor:
 class Mapper(DatasetMapper):
     """detectron2's, with the same arguments, on our image reader and test size."""
 
+    @configurable
+    def __init__(self, is_train: bool, *, keep_contrast: bool = True, **options: Any) -> None:
+        super().__init__(is_train, **options)
+        self.keep_contrast = keep_contrast
+
     @classmethod
     def from_config(cls, cfg: CfgNode, is_train: bool = True) -> dict[str, Any]:
         options = super().from_config(cfg, is_train)
+        options["keep_contrast"] = cfg.INPUT.get("KEEP_CONTRAST", True)
         return options if is_train else {**options, "augmentations": [InferenceResize(cfg)]}
 
     def __call__(self, record: Record) -> Record:
@@ -68,7 +85,7 @@ class Mapper(DatasetMapper):
         if "sem_seg_file_name" in record or self.proposal_topk is not None:
             return super().__call__(record)  # only datasets registered by others have these
 
-        pixels = read_image(record["file_name"], self.image_format)
+        pixels = read_image(record["file_name"], self.image_format, self.keep_contrast)
         detection_utils.check_image_size(record, pixels)
         view = transforms.AugInput(pixels)
         applied = self.augmentations(view)
@@ -77,30 +94,35 @@ class Mapper(DatasetMapper):
             self._transform_annotations(record, applied, view.image.shape[:2])
         return record
 
-    def or_error(self, record: Record) -> Record:
-        """For a ``Loader``. The size is for detectron2's grouping by aspect ratio."""
-        try:
-            return self(record)
-        except InputError as error:
-            return {"error": error, "width": 1, "height": 1}
+    def _transform_annotations(self, record: Record, applied: Any, size: tuple[int, int]) -> None:
+        objects = [one for one in record["annotations"] if not one.get("iscrowd")]
+        masks = self._local_masks(record, objects, applied) if self.use_instance_mask else None
+        if objects and masks is None:
+            super()._transform_annotations(record, applied, size)
+            return
+        # With no objects too: after a crop, detectron2 would look for their masks.
+        del record["annotations"]
+        for one in objects:
+            del one["segmentation"]
+            detection_utils.transform_instance_annotations(one, applied, size)
+        found = detection_utils.annotations_to_instances(objects, size)
+        if objects and masks is not None:
+            found.gt_masks = masks.whole() if self.instance_mask_format == "bitmask" else masks
+            if self.recompute_boxes:
+                found.gt_boxes = masks.get_bounding_boxes()
+        record["instances"] = detection_utils.filter_empty_instances(found)
 
-
-class Loader:
-    """A loader on ``Mapper.or_error``, which raises the errors as they are.
-
-    From a worker, torch would raise a copy that has the worker's traceback for its message.
-    """
-
-    def __init__(self, batches: Any) -> None:
-        self.batches = batches
-        self.dataset = batches.dataset
-
-    def __len__(self) -> int:
-        return len(self.batches)
-
-    def __iter__(self) -> Iterator[list[Record]]:
-        for batch in self.batches:
-            for sample in batch:
-                if isinstance(sample.get("error"), InputError):
-                    raise sample["error"]
-            yield batch
+    def _local_masks(
+        self, record: Record, objects: list[Record], applied: Any
+    ) -> LocalMasks | None:
+        """Where detectron2 would decode RLE at the photo's size, or refuse it beside polygons."""
+        masks = [one["segmentation"] for one in objects]
+        counts = [mask["counts"] for mask in masks if isinstance(mask, dict)]
+        if (
+            not counts
+            or self.use_keypoint
+            or not all(isinstance(one, str | bytes) for one in counts)
+        ):
+            return None
+        grid = source_grid(applied.transforms, record["height"], record["width"])
+        return None if grid is None else LocalMasks.of(masks, applied, grid)

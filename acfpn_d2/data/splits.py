@@ -15,7 +15,8 @@ from .catalog import Provenance, classes_of, register_dataset, registered_datase
 from .classes import Classes
 from .dataset import Dataset
 from .formats import read_coco
-from .summary import crowded_images, headline, untrainable_classes
+from .overlap import is_training_set, leaked_images
+from .summary import crowded_images, headline, require_objects, require_visible, untrainable_classes
 
 logger = logging.getLogger(__name__)
 
@@ -101,14 +102,30 @@ def check_train_set(cfg: CfgNode, name: str) -> None:
         return
     masks, source = cfg.MODEL.MASK_ON, dataset.json_file.name
     _require_usable(cfg, dataset)
-    if not any(one.trainable(masks) for one in dataset.annotations()):
-        cause = "all its annotations have iscrowd 1" if dataset.object_count else "it has no labels"
-        raise InputError(f"{dataset.json_file} has nothing to train on: {cause}.")
+    require_objects(dataset, masks)
     if left_out := dataset.left_out(masks):
         logger.warning(f"Left out of training:\n{left_out.render(source)}")
         logger.debug(left_out.render(source, shown=None))
     if untrainable := untrainable_classes(dataset, masks):
         logger.warning(untrainable.render(source))
+
+
+def check_object_sizes(cfg: CfgNode, name: str) -> None:
+    if dataset := registered_dataset(name):
+        sides = cfg.INPUT.MIN_SIZE_TRAIN
+        short = sides if isinstance(sides, int) else max(sides)
+        require_visible(dataset, short, cfg.INPUT.MAX_SIZE_TRAIN)
+
+
+def report_overlap(cfg: CfgNode) -> None:
+    if leaked := leaked_images(cfg):
+        logger.info(
+            f"Left out of training, as they are validation images or copies of them: "
+            f"{len(leaked):,}, such as {min(leaked)}"
+        )
+    for name in cfg.DATASETS.TEST:
+        if is_training_set(cfg, name):
+            logger.info(f"{short_name(name)} is the training set, so its scores will flatter.")
 
 
 def check_test_set(cfg: CfgNode, name: str, model: Classes) -> None:

@@ -1,14 +1,17 @@
-"""What a dataset holds, in words."""
+"""What a dataset holds, and whether it can be trained on, in words."""
 
+import math
 from bisect import bisect
 from collections import Counter
 
 from tabulate import tabulate
 
+from ..errors import InputError
 from .dataset import Dataset
 from .findings import Findings
 
 _SIZE_LIMITS = (32**2, 96**2)  # COCO's small, medium and large
+_LEAST_SIDE = 3  # pixels; the finest level has a cell for every 4
 
 
 def headline(dataset: Dataset) -> str:
@@ -38,6 +41,29 @@ def class_table(dataset: Dataset) -> str:
     )
 
 
+def require_objects(dataset: Dataset, masks: bool) -> None:
+    if not any(one.trainable(masks) for one in dataset.annotations()):
+        cause = "all its annotations have iscrowd 1" if dataset.object_count else "it has no labels"
+        raise InputError(f"{dataset.json_file} has nothing to train on: {cause}.")
+
+
+def require_visible(dataset: Dataset, short: int, long: int) -> None:
+    """Refuse a training size that shrinks most of the objects to nothing."""
+    lost = 0
+    for photo in dataset.photos if short else ():
+        sides = photo.width, photo.height
+        if (scale := min(short / min(sides), long / max(sides))) < 1:
+            areas = (one.box[2] * one.box[3] for one in photo.annotations)
+            lost += sum(scale * math.sqrt(area) < _LEAST_SIDE for area in areas)
+    if lost > dataset.object_count / 2:
+        raise InputError(
+            f"{dataset.json_file}: at a short side of {short} pixels, {lost:,} of its "
+            f"{dataset.object_count:,} objects shrink to under {_LEAST_SIDE} pixels, and can't be "
+            "learned. Raise INPUT.MIN_SIZE_TRAIN and INPUT.MIN_SIZE_TEST, or cut the images into "
+            "tiles."
+        )
+
+
 def untrainable_classes(dataset: Dataset, masks: bool) -> Findings:
     trainable = {one.class_index for one in dataset.annotations() if one.trainable(masks)}
     crowds = Counter(one.class_index for one in dataset.annotations() if one.crowd)
@@ -64,6 +90,6 @@ def crowded_images(dataset: Dataset, limit: int) -> Findings:
         findings.add(
             f"TEST.DETECTIONS_PER_IMAGE is {limit}, but in {over:,} of its images there are more "
             f"objects (up to {max(counts)})",
-            f"The rest count as missed. Set TEST.DETECTIONS_PER_IMAGE {2 * max(counts)}.",
+            "The rest count as missed. Leave the key out, and it follows the data.",
         )
     return findings

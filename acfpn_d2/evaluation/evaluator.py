@@ -84,7 +84,8 @@ class Evaluator(COCOEvaluator):
             return
         ids = scored_ids(self._name)
         rows = [{**row, "category_id": ids[row["category_id"]]} for row in rows]
-        options = self._max_dets_per_image[-1], self._kpt_oks_sigmas, img_ids
+        most = max(self._max_dets_per_image[-1], *(len(one["instances"]) for one in predictions))
+        options = most, self._kpt_oks_sigmas, img_ids
         for task in sorted(self._tasks):
             scores = score(self._coco_api.dataset, rows, task, *options) if rows else None
             self._results[task] = self._derive_coco_results(scores, task, self._classes.names)

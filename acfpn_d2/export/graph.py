@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..data.resize import InferenceResize
 from ..modeling.detectors import set_threshold
+from ..modeling.growing_limits import growing_limits
 from ..modeling.panet import AllLevelPooler
 
 
@@ -27,6 +28,8 @@ class DetectorGraph(nn.Module):
         for module in self.model.modules():
             module.__class__ = _TRACEABLE.get(type(module), type(module))
         self.rgb = cfg.INPUT.FORMAT == "RGB"
+        # detectron2 applies RetinaNet's limit on candidates in Python, where no trace follows it.
+        self.fixed_limits = [*cfg.TEST.FIXED_LIMITS, "MODEL.RETINANET.TOPK_CANDIDATES_TEST"]
         self.resize = InferenceResize(cfg)
         self.results = ["boxes", "scores", "classes"] + (["masks"] if cfg.MODEL.MASK_ON else [])
         self.output_names = [*self.results, "resized", *cast(Any, model).backbone.output_shape()]
@@ -43,11 +46,9 @@ class DetectorGraph(nn.Module):
         images = ImageList(F.pad(pixels, (0, right, 0, below)), [size.float()])
 
         levels = model.backbone(images.tensor)
-        if isinstance(model, RetinaNet):
-            boxes, scores, classes = _retinanet(model, images, levels)
-        else:
-            proposals, _ = model.proposal_generator(images, levels)
-            boxes, scores, classes = _fields(model.roi_heads._forward_box(levels, proposals)[0])
+        with growing_limits(model, self.fixed_limits):
+            detect = _retinanet if isinstance(model, RetinaNet) else _rcnn
+            boxes, scores, classes = detect(model, images, levels)
         results = [scores, classes]
         if "masks" in self.results:
             results.append(_masks(model.roi_heads, levels, boxes, classes))
@@ -66,6 +67,11 @@ def _size(shape: Any) -> Tensor:
 
 def _fields(found: Instances) -> tuple[Tensor, Tensor, Tensor]:
     return found.pred_boxes.tensor, found.scores, found.pred_classes
+
+
+def _rcnn(model: Any, images: ImageList, levels: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    proposals, _ = model.proposal_generator(images, levels)
+    return _fields(model.roi_heads._forward_box(levels, proposals)[0])
 
 
 def _retinanet(model: Any, images: ImageList, levels: dict[str, Tensor]) -> tuple[Tensor, ...]:

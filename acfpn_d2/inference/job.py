@@ -1,32 +1,31 @@
 """One run of ``acfpn predict``: a thread reads, the caller's runs the model, and a third writes."""
 
-import json
 import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
 from ..data.drawing import draw_map, draw_objects, side_by_side
-from ..data.images import as_photo
+from ..data.images import read_pages
 from ..errors import InputError
-from ..paths import atomic_write
+from ..paths import FULL_DISK
 from ..signals import StopRequest, handling_stop_signals
 from .detections import Detections
 from .media import Source
 from .predictor import Predictor
+from .results import RESULTS, Results, open_results
 from .video import VideoReader, VideoWriter
 
 logger = logging.getLogger(__name__)
 
-RESULTS = "predictions.json"
 _WAITING = 2  # frames held before the model, and after it
 _MAP_TITLES = {"cem": "CEM", "cnam": "CnAM", "cxam": "CxAM"}
 
@@ -36,10 +35,18 @@ class _Frame:
     source: Source
     photo: Image.Image
     inputs: list[dict[str, Any]]  # one for each model, as is `found`
-    number: int | None = None  # in a video
-    fps: float = 0
+    number: int | None = None  # in a video, or a file of several pages
+    time: float = 0
+    rate: float = 0
     found: list[Detections] = field(default_factory=list)
     maps: dict[str, Tensor] = field(default_factory=dict)
+
+
+class _End(NamedTuple):
+    """Follows a source's last frame."""
+
+    source: Source
+    problem: str | None
 
 
 @dataclass
@@ -55,55 +62,69 @@ class PredictionJob:
     attention: bool = False
     pictures: bool = True
     problems: list[str] = field(default_factory=list)
-    images: int = 0
-    detections: int = 0
-    _video: tuple[Source, VideoWriter] | None = None
+    _video: VideoWriter | None = None
 
-    def run(self, sources: Sequence[Source]) -> None:
-        """After SIGTERM or Ctrl-C, the results so far are saved, and ``SystemExit`` is raised."""
+    def run(self, sources: Sequence[Source], identity: Any = None) -> Results:
+        """After any stop, a job of the same ``identity`` goes on from the finished files."""
         stop = StopRequest()
-        with handling_stop_signals(stop), atomic_write(self.output / RESULTS) as file:
-            file.write(b"[")
-            with ExitStack() as stack:
-                stack.callback(self._close_video)
-                progress = stack.enter_context(
-                    tqdm(total=len(sources), unit="image", mininterval=0.5)
-                )
-                reader, writer = (stack.enter_context(ThreadPoolExecutor(1)) for _ in range(2))
-                frames = self._read(sources, progress)
-                ahead = deque(reader.submit(next, frames, None) for _ in range(_WAITING))
-                behind: deque[Future[None]] = deque()
-                while not stop.number and (frame := ahead.popleft().result()):
-                    ahead.append(reader.submit(next, frames, None))
-                    self._detect(frame)
-                    behind.append(writer.submit(self._write, frame, file))
-                    if len(behind) > _WAITING:
-                        behind.popleft().result()
-                    progress.update()
-                for writing in behind:
-                    writing.result()
-            file.write(b"\n]\n")
-        if stop.number:
-            logger.info(f"Stopped after {self.images} images. They are in {self.output / RESULTS}")
-            stop.exit()
+        try:
+            with handling_stop_signals(stop), open_results(self.output, identity) as results:
+                if results.done:
+                    logger.info(f"Going on after {len(results.done):,} finished files")
+                    self.problems += filter(None, results.done.values())
+                self._work([one for one in sources if one.path not in results.done], results, stop)
+                if stop.number:
+                    where = f"They are in {self.output / RESULTS}. The same command goes on."
+                    logger.info(f"Stopped after {results.images:,} images. {where}")
+                    stop.exit()
+        except OSError as error:
+            raise InputError(
+                f"--output {self.output} can't be written: {error.strerror or error}. What is "
+                "finished stays there, and the same command goes on from it."
+            ) from error
+        return results
 
-    def _read(self, sources: Sequence[Source], progress: tqdm) -> Iterator[_Frame]:
+    def _work(self, sources: Sequence[Source], results: Results, stop: StopRequest) -> None:
+        with ExitStack() as stack:
+            stack.callback(self._close_video)
+            progress = stack.enter_context(tqdm(total=len(sources), unit="image", mininterval=0.5))
+            reader, writer = (stack.enter_context(ThreadPoolExecutor(1)) for _ in range(2))
+            items = self._read(sources, progress)
+            ahead = deque(reader.submit(next, items, None) for _ in range(2 * _WAITING))
+            behind: deque[Future[None]] = deque()
+            while not stop.number and (item := ahead.popleft().result()):
+                ahead.append(reader.submit(next, items, None))
+                if isinstance(item, _Frame):
+                    self._detect(item)
+                    progress.update()
+                earlier = behind[-1] if behind else None
+                behind.append(writer.submit(self._write, item, results, earlier))
+                if len(behind) > 2 * _WAITING:
+                    behind.popleft().result()
+            for writing in behind:
+                writing.result()
+
+    def _read(self, sources: Sequence[Source], progress: tqdm) -> Iterator[_Frame | _End]:
         def frame(source: Source, photo: Image.Image, *place: Any) -> _Frame:
             return _Frame(source, photo, [model.prepare(photo) for _, model in self.models], *place)
 
+        keep_contrast = self.models[0][1].cfg.INPUT.KEEP_CONTRAST
         for source in sources:
             try:
                 if source.is_video:
                     video = VideoReader(source.path)
                     progress.total += video.length - 1
-                    for number, photo in enumerate(video):
-                        yield frame(source, photo, number, video.fps)
+                    for number, (photo, time) in enumerate(video):
+                        yield frame(source, photo, number, time, video.rate)
                 else:
-                    yield frame(source, as_photo(source.path))
+                    for number, (photo, count) in enumerate(read_pages(source.path, keep_contrast)):
+                        progress.total += bool(number)
+                        yield frame(source, photo, number if count > 1 else None)
             except InputError as error:
-                if not source.is_video:  # a video's frames are already counted
-                    progress.total -= 1
-                self.problems.append(str(error))
+                named = source.path in str(error)
+                yield _End(source, str(error) if named else f"{source.path}: {error}")
+            else:
+                yield _End(source, None)
 
     def _detect(self, frame: _Frame) -> None:
         for (_, model), prepared in zip(self.models, frame.inputs, strict=True):
@@ -111,22 +132,27 @@ class PredictionJob:
         if self.attention:
             frame.maps = self.models[0][1].maps(frame.inputs[0])
 
-    def _write(self, frame: _Frame, file: IO[bytes]) -> None:
-        self.images += 1
-        pairs = zip(self.models, frame.found, strict=True)
-        rows = [list(model.rows(found, self.images)) for (_, model), found in pairs]
-        origin: dict[str, Any] = {"file_name": frame.source.path}
-        if frame.number is not None:
-            origin["frame"] = frame.number
-        for row in rows[0]:
-            separator = ",\n" if self.detections else "\n"
-            file.write((separator + json.dumps(row | origin)).encode())
-            self.detections += 1
+    def _write(self, item: _Frame | _End, results: Results, earlier: Future[None] | None) -> None:
+        if earlier is not None:  # nothing may count as finished behind a write that failed
+            earlier.result()
+        if isinstance(item, _End):
+            self._close_video()
+            results.finish(item.source.path, item.problem)
+            self.problems += filter(None, [item.problem])
+            return
+        pairs = zip(self.models, item.found, strict=True)
+        rows = [list(model.rows(found, results.images + 1)) for (_, model), found in pairs]
+        origin: dict[str, Any] = {"file_name": item.source.path}
+        if item.number is not None:
+            origin["frame"] = item.number
+        results.add(row | origin for row in rows[0])
         if self.pictures:
-            path = self.output / frame.source.picture
+            path = self.output / item.source.picture
             try:
-                self._save(self._draw(frame, rows), frame, path)
-            except OSError as error:
+                self._save(self._draw(item, rows), item, path)
+            except (OSError, ValueError) as error:  # such as a name or a size that is too large
+                if getattr(error, "errno", None) in FULL_DISK:
+                    raise
                 problem = f"{path} can't be written: {error}."
                 if problem not in self.problems:  # a video fails in each frame
                     self.problems.append(problem)
@@ -152,15 +178,15 @@ class PredictionJob:
 
     def _save(self, picture: Image.Image, frame: _Frame, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if frame.number is None:
-            picture.save(path, quality=90)
-            return
-        if self._video is None or self._video[0] is not frame.source:
-            self._close_video()
-            self._video = frame.source, VideoWriter(path, frame.fps, picture.size)
-        self._video[1].write(picture)
+        if frame.source.is_video:
+            self._video = self._video or VideoWriter(path, frame.rate, picture.size)
+            self._video.write(picture, frame.time)
+        else:
+            page = "" if frame.number is None else f".{frame.number:04}"
+            picture.save(path.with_stem(path.stem + page), quality=90)
 
     def _close_video(self) -> None:
-        if self._video is not None:
-            self._video[1].close()
-            self._video = None
+        video, self._video = self._video, None
+        if video is not None:
+            with suppress(ValueError):  # it could not be encoded, which is a problem already
+                video.close()

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from ..errors import InputError
 
@@ -14,7 +14,10 @@ _IMAGE = re.compile(
     r"|hei[cf]|dng|cr[23]|nef|arw|raf|orf|rw2)$",
     re.IGNORECASE,
 )
-_VIDEO = re.compile(r"\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|mts|wmv|flv|3gp)$", re.IGNORECASE)
+_VIDEO = re.compile(
+    r"\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|m?ts|m2ts?|vob|mxf|ogv|dv|asf|wmv|flv|3g[p2]|h?26[45]|hevc)$",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,14 @@ class Source:
         return self.picture.suffix == ".mp4"
 
 
-def find_sources(inputs: Iterable[str], problems: list[str]) -> list[Source]:
+def find_sources(
+    inputs: Iterable[str], problems: list[str], without: Path | None = None
+) -> list[Source]:
     """Files as given, and folders' images and videos at any depth, in order of name, each once.
 
     Args:
         problems: gets a message for each input or folder that gives nothing.
+        without: a folder to pass over, as it has a stopped job's own pictures.
     """
     sources: list[Source] = []
     seen: set[str] = set()
@@ -48,7 +54,8 @@ def find_sources(inputs: Iterable[str], problems: list[str]) -> list[Source]:
             problems.append(f"{given} does not exist.")
             continue
         for path, relative in found:
-            if (real := os.path.realpath(path)) not in seen:
+            real = os.path.realpath(path)
+            if real not in seen and not (without and Path(real).is_relative_to(without.resolve())):
                 seen.add(real)
                 sources.append(Source(path, _free_name(PurePath(relative), taken)))
     if not sources:

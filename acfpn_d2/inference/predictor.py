@@ -1,7 +1,9 @@
 """From a checkpoint and an image to detections."""
 
 import os
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any, overload
 
 import torch
@@ -14,18 +16,20 @@ from torch import Tensor, nn
 
 from ..checkpoint import Weights, load_exactly, read_weights
 from ..checkpoint.adoption import adopt
-from ..config import Config, Draft
-from ..config.roles import Use
+from ..config import Config, Draft, flatten
+from ..config.roles import MACHINE, Use, role_of
 from ..config.values import each_once
 from ..data.catalog import model_classes
 from ..data.classes import Classes
-from ..data.images import ImageSource, as_photo
+from ..data.images import ImageSource, as_photo, read_pages
 from ..data.resize import InferenceResize
 from ..data.samples import as_tensor
 from ..errors import InputError
+from ..limits import memory_bytes
 from ..modeling.acfpn import ACFPN
 from ..modeling.attention_maps import attention_maps
 from ..modeling.detectors import head_key, head_setting
+from ..modeling.growing_limits import growing_limits
 from .detections import Detections
 
 
@@ -96,13 +100,36 @@ class Predictor:
         return self._predict(images)
 
     def _predict(self, image: ImageSource) -> Instances:
-        return self.detect(self.prepare(as_photo(image))).instances()
+        found = self.detect(self.prepare(self.read(image)))
+        needed = 0 if found.masks is None else len(found) * found.size[0] * found.size[1]
+        if needed > memory_bytes() / 3:
+            raise InputError(
+                f"The {len(found):,} masks would take {needed / 1e9:.1f} GB at the image's size. "
+                "Call predictor.coco_results(image), which compresses them one by one."
+            )
+        return found.instances()
+
+    def coco_results(self, image: ImageSource) -> list[dict[str, Any]]:
+        """The rows of ``predictions.json``, with masks as RLE. Any image's fit into memory."""
+        return list(self.rows(self.detect(self.prepare(self.read(image))), image_id=1))
 
     def attention(self, image: ImageSource) -> dict[str, Tensor]:
         """The maps of the paper's Figure 6, each covering the image at the model's input size."""
-        return self.maps(self.prepare(as_photo(image)))
+        return self.maps(self.prepare(self.read(image)))
 
     # The stages of a call, which `acfpn predict` runs in separate threads.
+
+    def read(self, image: ImageSource) -> Image.Image:
+        if not isinstance(image, str | os.PathLike):
+            return as_photo(image, self.cfg.INPUT.KEEP_CONTRAST)
+        with closing(read_pages(image, self.cfg.INPUT.KEEP_CONTRAST)) as pages:
+            photo, count = next(pages)
+        if count > 1:
+            raise InputError(
+                f"{image} has {count} pages or frames. Give each as a PIL image, from "
+                "PIL.ImageSequence.all_frames, or use `acfpn predict`."
+            )
+        return photo
 
     def prepare(self, photo: Image.Image) -> dict[str, Any]:
         """The model's input, resized as in evaluation."""
@@ -112,7 +139,8 @@ class Predictor:
 
     @torch.no_grad()
     def detect(self, prepared: dict[str, Any]) -> Detections:
-        return Detections.found_by(self.model, prepared)
+        with growing_limits(self.model, self.cfg.TEST.FIXED_LIMITS):
+            return Detections.found_by(self.model, prepared)
 
     def rows(self, found: Detections, image_id: int) -> Iterator[dict[str, Any]]:
         """COCO results, with the classes' own ids and names."""
@@ -120,6 +148,14 @@ class Predictor:
             index = row["category_id"]
             name = self.classes.names[index]
             yield {**row, "category_id": self.classes.id_of(index), "category_name": name}
+
+    def fingerprint(self) -> str:
+        """The same for two predictors of the same weights and settings, on any device."""
+        settings = {k: v for k, v in flatten(self.cfg).items() if role_of(k) is not MACHINE}
+        checksum = zlib.crc32(repr(sorted(settings.items())).encode())
+        for weight in self.model.parameters():
+            checksum = zlib.crc32(weight.detach().cpu().numpy(), checksum)
+        return f"{checksum:08x}"
 
     def require_context(self) -> ACFPN:
         if not isinstance(backbone := self.model.backbone, ACFPN):

@@ -7,6 +7,8 @@ import torch
 from detectron2.modeling import Backbone
 from torch import Tensor
 
+from ..limits import check_input_size
+from ..ops import recording
 from .am import AttentionGuidedModule
 from .cem import ContextExtractionModule
 from .pyramid import Pyramid
@@ -43,6 +45,11 @@ class ACFPN(Pyramid):
         self.am = AttentionGuidedModule(out_channels, c5_channels) if am is None else am
         self.ramp_steps = max(ramp_steps, 1)
         self.register_buffer("context_gain", torch.ones(()))
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        if not recording():  # with room for the padding
+            check_input_size(*(side - self.size_divisibility for side in images.shape[2:]))
+        return super().forward(images)
 
     def _start(self, lateral: Tensor, c5: Tensor) -> Tensor:
         # The ramp lives here, not in a hook, so that it works under any trainer.

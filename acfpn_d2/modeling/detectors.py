@@ -7,12 +7,13 @@ from typing import Any, cast
 import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.modeling import META_ARCH_REGISTRY, Backbone, GeneralizedRCNN, RetinaNet
-from detectron2.structures import ImageList, Instances
+from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 
 from ..errors import InputError
 from .checks import require_registered
 from .fast import speed_up
+from .fast.matching import is_crowded, match
 from .fit import Fit
 from .precision import PRECISIONS, keep_results_precise, reduced_dtype
 
@@ -138,6 +139,19 @@ class ACFPNRetinaNet(_Detector, RetinaNet):
             for some in self._safe_batches(batched_inputs):
                 results += super().forward(batched_inputs[some])
             return results
+
+    @torch.no_grad()
+    def label_anchors(self, anchors: list[Boxes], truths: list[Instances]) -> tuple[Any, Any]:
+        if not is_crowded(anchors, truths):
+            return super().label_anchors(anchors, truths)
+        model: Any = self
+        every, classes, targets = Boxes.cat(anchors), [], []
+        for truth in truths:
+            matches, labels = match(model.anchor_matcher, truth.gt_boxes, every)
+            found = truth.gt_classes[matches] if len(truth) else matches
+            classes.append(torch.where(labels == 0, model.num_classes, found.where(labels > 0, -1)))
+            targets.append(truth.gt_boxes.tensor[matches] if len(truth) else 0 * every.tensor)
+        return classes, targets
 
 
 def is_a(cfg: CfgNode, *detectors: type) -> bool:

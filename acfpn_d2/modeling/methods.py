@@ -19,6 +19,7 @@ METHODS = (
     "narrow_conv",
     "sampled_table",
     "blocked_gate",
+    "blocked_match",
     "sparse_rpn",
     "sparse_roi_align",
     "fused_sgd",
@@ -55,8 +56,8 @@ class Methods:
             return True
         if method == "channels_last":  # it needs tensor cores, which 16 bits are sure to use
             return x.is_cuda and torch.is_autocast_enabled("cuda")
-        # torchvision's deformable convolution uses no tensor cores; the whole matrix is quadratic.
-        return method in ("sampled_table", "blocked_gate")
+        # torchvision's deformable kernel uses no tensor cores; the whole matrices may not fit.
+        return method in ("sampled_table", "blocked_gate", "blocked_match")
 
 
 AUTO, NONE = Methods(auto=True), Methods(auto=False)

@@ -13,6 +13,7 @@ from ..config import Draft, Origin
 from ..errors import InputError
 from .checks import require_registered
 from .detectors import ACFPNRCNN, ACFPNRetinaNet, is_a
+from .growing_limits import ROOM
 from .methods import Methods
 from .precision import reduced_dtype
 
@@ -28,6 +29,7 @@ def make_runnable(draft: Draft, stored: Mapping[str, Any]) -> None:
     _choose_device(draft)
     for phase in ("TRAIN", "TEST"):
         _lift_long_side(draft, f"INPUT.MIN_SIZE_{phase}", f"INPUT.MAX_SIZE_{phase}", stored)
+    _note_chosen_limits(draft)
     _check_tasks(draft.cfg)
 
 
@@ -60,6 +62,14 @@ def _lift_long_side(draft: Draft, short: str, long: str, stored: Mapping[str, An
         limit = max(values[long], math.ceil(largest * _LONG_OVER_SHORT))
     draft.suggest({long: limit}, f"For {short} {values[short]}", up_to=origin)
     draft.put({long: limit}, origin)
+
+
+def _note_chosen_limits(draft: Draft) -> None:
+    is_final = not draft.cfg.DATASETS.FIT_DEFAULTS  # then its own values may be fitted ones
+    chosen = [
+        k for k in ROOM if (draft.origin(k) == Origin.TYPED if is_final else draft.is_chosen(k))
+    ]
+    draft.put({"TEST.FIXED_LIMITS": sorted({*draft.cfg.TEST.FIXED_LIMITS, *chosen})}, Origin.RUN)
 
 
 def _check_tasks(cfg: CfgNode) -> None:

@@ -1,8 +1,10 @@
 """When a run is saved, stopped and evaluated."""
 
+import errno
 import logging
 import math
 import tempfile
+from contextlib import suppress
 from typing import Any
 
 from detectron2.engine import HookBase, hooks
@@ -10,9 +12,10 @@ from detectron2.utils import comm
 
 from ..checkpoint import Weights, load_exactly, read_weights
 from ..config import assign
+from ..errors import InputError
 from ..evaluation.evaluator import main_score
 from ..signals import StopRequest
-from .run_folder import BEST, FINAL
+from .run_folder import BEST, CONFIG, FINAL
 from .scores import ScoreKeeper
 
 logger = logging.getLogger(__name__)
@@ -32,24 +35,35 @@ class SaveAndStop(HookBase):
     def after_step(self) -> None:
         cfg, done = self.trainer.cfg, self.trainer.iter + 1
         self._unsaved = self.trainer.iter
+        if comm.is_main_process() and not self.trainer.checkpointer.folder.path.is_dir():
+            raise FileNotFoundError(errno.ENOENT, "The run's folder is gone")
         asked = max(comm.all_gather(self.stop.number))  # all processes stop at the same step
         periods = (cfg.SOLVER.CHECKPOINT_PERIOD, cfg.TEST.EVAL_PERIOD, self.trainer.max_iter)
         if asked or any(period > 0 and done % period == 0 for period in periods):
-            self.save(announce=bool(asked))
+            self._save(self._unsaved)
             comm.synchronize()
+            self._unsaved = None
         if asked:
             self.stop.number = asked
             self.stop.exit()
 
-    def save(self, announce: bool) -> None:
-        if self._unsaved is None:
+    def rescue(self) -> None:
+        """After a failure. All processes have the same state, and the first may hang: any saves."""
+        checkpointer = self.trainer.checkpointer
+        if (step := self._unsaved) is None:
             return
-        step, self._unsaved = self._unsaved, None
-        name = _checkpoint_name(step, self.trainer.max_iter)
+        with suppress(OSError, InputError, FloatingPointError), checkpointer.folder.turn("saving"):
+            latest = checkpointer.folder.latest()
+            if latest is None or latest.steps_done <= step:
+                checkpointer.save_to_disk = True
+                self._save(step)
+                checkpointer.folder.write_text(CONFIG, self.trainer.cfg.dump())  # it may be gone
+
+    def _save(self, step: int) -> None:
         self.trainer.iter = step  # after a failed step, the trainer's count is one ahead
-        path = self.trainer.checkpointer.save(name, iteration=step)
-        if announce and path:
-            logger.info(f"Stopped after step {step + 1}, saved as {path}. Go on with --resume.")
+        self.trainer.checkpointer.save(
+            _checkpoint_name(step, self.trainer.max_iter), iteration=step
+        )
 
 
 class EvaluateAndKeepBest(hooks.EvalHook):

@@ -17,7 +17,7 @@ from ..errors import InputError
 from ..modeling.detectors import head_key, head_setting
 from ..modeling.runnable import make_runnable
 from ..paths import absolute
-from . import schedule
+from . import defaults, schedule
 from .request import Request, config_from_weights, open_config, weights_to_score
 from .resume import changes_on_resume
 from .run_folder import RunFolder, Stamp
@@ -80,7 +80,12 @@ def _plan_training(draft: Draft, request: Request) -> Plan:
     if weights:
         draft.require(roles.having(weights.settings, roles.CONVENTION), "The weights need")
     classes = _settle_classes(draft, weights.classes if weights else Classes())
+    if latest is None and cfg.DATASETS.FIT_DEFAULTS:
+        for name in cfg.DATASETS.TRAIN:
+            splits.check_object_sizes(cfg, name)
+    defaults.fit_training(draft, latest.settings if latest else None)
     datasets = _checked_datasets(cfg, names, classes)
+    splits.report_overlap(cfg)
 
     if request.epochs is None:
         schedule.fit_to_length(draft)
@@ -112,6 +117,7 @@ def _plan_scoring(draft: Draft, request: Request) -> Plan:
     splits.open_datasets(cfg, with_train, weights.datasets, request.decode)
     if unnamed:
         _name_classes(draft, weights)
+    defaults.fit_limits(draft, cfg.DATASETS.TEST)
     classes = model_classes(cfg)
     return Plan(cfg, classes, _checked_datasets(cfg, cfg.DATASETS.TEST, classes), weights)
 

@@ -21,7 +21,7 @@ from .run_folder import CONFIG, RunFolder
 logger = logging.getLogger(__name__)
 
 # A new run that starts from a checkpoint's config has its own place and machine.
-_NOT_PASSED_ON = (roles.PLACE, roles.MACHINE, roles.PRECISION, roles.MIXED_PRECISION)
+_NOT_PASSED_ON = (roles.PLACE, roles.MACHINE, roles.PRECISION, roles.MIXED_PRECISION, roles.FITTING)
 
 
 @dataclass(frozen=True)

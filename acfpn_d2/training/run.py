@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -17,10 +18,11 @@ from ..checkpoint import load_exactly
 from ..data.catalog import registered_dataset, unregister
 from ..errors import exiting_on_input_error
 from ..logs import console_log, file_log, held_log
+from ..signals import StopRequest, handling_stop_signals
 from .launch import Cluster, launch
 from .plan import Plan, resolve
 from .request import Request
-from .run_folder import FINAL, RunFolder
+from .run_folder import CONFIG, FINAL, RunFolder
 from .scores import ScoreKeeper
 from .trainer import Trainer
 
@@ -31,13 +33,22 @@ def run(request: Request) -> dict[str, Any]:
     """Returns the results, unless other processes did the work."""
     cluster = request.cluster or Cluster()
     with console_log():
-        with held_log() as held:
+        # A stop waits for the config, as --resume has nothing to go on from without it.
+        with held_log() as held, handling_stop_signals(stop := StopRequest()):
             logger.debug(f"Command: {' '.join(sys.argv)}")
             plan = resolve(replace(request, cluster=cluster))
             logger.debug(f"Config:\n{plan.cfg.dump()}")
-        folder = RunFolder(plan.cfg.OUTPUT_DIR)
-        folder.create()
-        with file_log(folder.path, cluster.machine_rank * cluster.processes, held):
+            folder = RunFolder(plan.cfg.OUTPUT_DIR)
+            folder.create()
+            if not (request.eval_only or plan.first_step or cluster.machine_rank):
+                with folder.naming_write_errors(), folder.lock():
+                    folder.write_text(CONFIG, plan.cfg.dump())
+        if stop.number:
+            way_on = "" if request.eval_only else " Go on with --resume."
+            logger.info(f"{stop.name}: Stopped during the start-up.{way_on}")
+            stop.exit()
+        rank = cluster.machine_rank * cluster.processes
+        with folder.naming_write_errors(), file_log(folder.path, rank, held):
             if cluster.world_size == 1:
                 return _carry_out(plan, request)
 
@@ -61,7 +72,9 @@ def _join_run(request: Request, folder: Path) -> None:
 
 
 def _carry_out(plan: Plan, request: Request) -> dict[str, Any]:
-    cfg = plan.cfg
+    cfg, report = plan.cfg, threading.excepthook
+    # TensorBoard's thread would print a full disk's error, which the run meets and tells too.
+    threading.excepthook = lambda died: isinstance(died.exc_value, OSError) or report(died)
     logger.debug(f"Environment:\n{collect_env_info()}")
     # The first step keeps a resumed run from replaying the images of its first steps.
     offset = comm.get_rank() + plan.first_step * comm.get_world_size()

@@ -1,10 +1,11 @@
 """A run's ``OUTPUT_DIR``: who may write to it, and how its checkpoints are kept."""
 
-import fcntl
+import errno
+import io
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ import torch
 
 from ..checkpoint import Weights, read_weights
 from ..errors import InputError
-from ..paths import absolute, atomic_write, make_folder
+from ..paths import FULL_DISK, absolute, atomic_write, locked, make_folder
 
 CONFIG = "config.yaml"
 FINAL = "model_final"
 BEST = "model_best"
 _PERIODIC_KEPT = 3
+_WRITE_ERRORS = (*FULL_DISK, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOENT, errno.ESTALE)
 
 Stamp = tuple[str, int]  # a file's name, and when it was written
 
@@ -62,21 +64,35 @@ class RunFolder:
     def create(self) -> None:
         make_folder(self.path, "OUTPUT_DIR")
 
-    @contextmanager
-    def lock(self, name: str = ".lock", wait: bool = False) -> Iterator[None]:
-        """Hold the folder for this process. The system lets go when the process dies."""
+    def lock(self) -> AbstractContextManager[Any]:
+        """Hold the folder for this process's training."""
         self.create()
-        with (self.path / name).open("w") as file:
-            try:
-                # lockf, not flock: loader workers would inherit a flock, and outlive a kill.
-                fcntl.lockf(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                raise InputError(
-                    f"Another run is training in {self.path}. Stop it, or give another OUTPUT_DIR."
-                ) from None
-            except OSError:
-                pass  # some cluster file systems have no locks
+        refusal = f"Another run is training in {self.path}. Stop it, or give another OUTPUT_DIR."
+        return locked(self.path / ".lock", refusal)
+
+    def turn(self, task: str) -> AbstractContextManager[Any]:
+        """Wait until no other process is at this task here."""
+        self.create()
+        return locked(self.path / f".{task}.lock")
+
+    @contextmanager
+    def naming_write_errors(self) -> Iterator[None]:
+        try:
             yield
+        except OSError as error:
+            elsewhere = (
+                error.filename and self.path not in Path(os.fsdecode(error.filename)).parents
+            )
+            if elsewhere or error.errno not in _WRITE_ERRORS:
+                raise
+            cause = "it was deleted" if error.errno == errno.ENOENT else error.strerror
+            latest = self.latest()
+            kept = (
+                f"The last good checkpoint is {latest.source}" if latest else "It has no checkpoint"
+            )
+            raise InputError(
+                f"OUTPUT_DIR {self.path} can't be written: {cause}.\n{kept}."
+            ) from error
 
     def remove_partial_files(self) -> None:
         for leftover in self.path.glob(".*.partial"):
@@ -88,11 +104,12 @@ class RunFolder:
 
     def save(self, name: str, content: dict[str, Any]) -> Path:
         path = self.checkpoint(name)
-        if name == FINAL and path.exists():  # a finished run was extended
-            step = read_weights(str(path)).steps_done - 1
-            path.rename(self.checkpoint(f"{FINAL}_{step:07d}"))
+        torch.save(content, packed := io.BytesIO())  # to a file, it would hide a full disk's error
         with atomic_write(path) as file:
-            torch.save(content, file)
+            file.write(packed.getbuffer())
+            if name == FINAL and path.exists():  # a finished run was extended
+                step = read_weights(str(path)).steps_done - 1
+                path.rename(self.checkpoint(f"{FINAL}_{step:07d}"))
         if name != BEST:
             self.write_text("last_checkpoint", path.name)  # for detectron2's own tools
         for _, old in self._numbered()[:-_PERIODIC_KEPT]:

@@ -43,7 +43,7 @@ class ScoreKeeper:
         """Scores that aren't the ``last`` give way to the run's next: metrics.json has them."""
         with ExitStack() as stack:
             if comm.is_main_process():
-                stack.enter_context(self.folder.lock(".scoring.lock", wait=True))
+                stack.enter_context(self.folder.turn("scoring"))
                 self._make_room()
             results = self.trainer.test(self.cfg, model)
             if last and self.cfg.TEST.AUG.ENABLED:

@@ -3,8 +3,10 @@
 import logging
 import warnings
 import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,13 +29,16 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..checkpoint import Weights, load_exactly, load_for_training
-from ..data.catalog import registered_dataset
-from ..data.samples import Loader, Mapper, training_records
+from ..data.catalog import is_benchmark
+from ..data.loader import Loader
+from ..data.overlap import is_training_set
+from ..data.samples import Mapper, training_records
 from ..data.splits import short_name
 from ..errors import InputError
 from ..evaluation.evaluator import Evaluator, WithSmallMasks, results_dir, results_table
 from ..logs import log_to_console_by_default
 from ..modeling.detectors import ACFPNRCNN
+from ..modeling.growing_limits import ROOM, growing_limits
 from ..modeling.methods import Methods
 from ..modeling.precision import reduced_dtype
 from ..signals import StopRequest, handling_stop_signals
@@ -46,6 +51,27 @@ from .run_folder import CONFIG, Stamp
 from .scores import SCORES, set_aside
 
 logger = logging.getLogger(__name__)
+
+
+class _InStep:
+    """A loader that fails in every process if it fails in one. The others would wait for ever."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self.loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = iter(self.loader)
+        while True:
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            except Exception as error:
+                comm.all_gather(str(error) or repr(error))
+                raise
+            if failures := list(filter(None, comm.all_gather(""))):
+                raise InputError(failures[0])
+            yield batch
 
 
 class Trainer(DefaultTrainer):
@@ -77,7 +103,9 @@ class Trainer(DefaultTrainer):
         model = create_ddp_model(model, broadcast_buffers=False, **placement)
         half = reduced_dtype(cfg.MODEL.PRECISION, cfg.MODEL.DEVICE) == torch.float16
         loop = AMPTrainer if cfg.SOLVER.AMP.ENABLED or half else SimpleTrainer
-        self._trainer = loop(model, self.build_train_loader(cfg), optimizer)
+        loader = self.build_train_loader(cfg)
+        loader = _InStep(loader) if comm.get_world_size() > 1 else loader
+        self._trainer = loop(model, loader, optimizer)
         self.scheduler = self.build_lr_scheduler(cfg, optimizer)
         self.checkpointer = Checkpointer(model, replace(plan, cfg=cfg), trainer=weakref.proxy(self))
         self.cfg = cfg
@@ -145,29 +173,38 @@ class Trainer(DefaultTrainer):
     def train(self) -> dict[str, Any]:
         """Train to ``SOLVER.MAX_ITER``, and return the last evaluation's results.
 
-        SIGTERM and Ctrl-C save the run and raise ``SystemExit``.
+        SIGTERM, SIGHUP and Ctrl-C save the run and raise ``SystemExit``. An error saves it too.
         """
+        folder = self.checkpointer.folder
         with ExitStack() as stack:
+            stack.enter_context(folder.naming_write_errors())
             if comm.is_main_process():
-                stack.enter_context(self.checkpointer.folder.lock())
+                stack.enter_context(folder.lock())
                 self._claim_folder()
             stack.enter_context(handling_stop_signals(self._stop))
             try:
                 TrainerBase.train(self, self.start_iter, self.max_iter)
             except FloatingPointError as error:
                 raise InputError(self._divergence_advice()) from error
-            except Exception as error:
-                # Both come before a step's update: the loader stopped, or met a damaged image.
-                if self._stop.number or isinstance(error, InputError):
-                    self._saver.save(announce=True)
-                if self._stop.number:
+            except Exception:
+                self._saver.rescue()
+                if self._stop.number:  # the signal has reached the loader's workers too
                     self._stop.exit()
+                self._say_where_saved("")
                 raise
-        if comm.is_main_process() and (self.checkpointer.folder.path / "metrics.json").exists():
-            plot_progress(self.checkpointer.folder.path)
+            finally:
+                if self._stop.number:
+                    self._say_where_saved(f"{self._stop.name}: ")
+            if comm.is_main_process() and (folder.path / "metrics.json").exists():
+                plot_progress(folder.path)
         if self.cfg.TEST.EXPECTED_RESULTS and comm.is_main_process():
             verify_results(self.cfg, self.results)
         return self.results
+
+    def _say_where_saved(self, cause: str) -> None:
+        if latest := self.checkpointer.folder.latest():
+            saved = f"Stopped after step {latest.steps_done}, saved as {latest.source}"
+            logger.info(f"{cause}{saved}. Go on with --resume.")
 
     def _claim_folder(self) -> None:
         folder = self.checkpointer.folder
@@ -202,21 +239,13 @@ class Trainer(DefaultTrainer):
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Any:
-        ours = filter(None, map(registered_dataset, cfg.DATASETS.TRAIN))
-        has_rle = any(
-            isinstance(one.mask, dict) and not one.crowd
-            for dataset in ours
-            for one in dataset.annotations()
-        )
-        mask_format = "bitmask" if has_rle else cfg.INPUT.MASK_FORMAT
-        mapper = Mapper(cfg, is_train=True, instance_mask_format=mask_format)
-        records = training_records(cfg)
-        return Loader(build_detection_train_loader(cfg, dataset=records, mapper=mapper.or_error))
+        build = partial(build_detection_train_loader, cfg, dataset=training_records(cfg))
+        return Loader(build, Mapper(cfg, is_train=True))
 
     @classmethod
     def build_test_loader(cls, cfg: CfgNode, dataset_name: str) -> Any:
-        mapper = Mapper(cfg, is_train=False)
-        return Loader(build_detection_test_loader(cfg, dataset_name, mapper=mapper.or_error))
+        build = partial(build_detection_test_loader, cfg, dataset_name)
+        return Loader(build, Mapper(cfg, is_train=False))
 
     @classmethod
     def build_evaluator(
@@ -227,20 +256,25 @@ class Trainer(DefaultTrainer):
     @classmethod
     def test(cls, cfg: CfgNode, model: nn.Module, evaluators: Any = None) -> dict[str, Any]:
         names = cfg.DATASETS.TEST
+        detector = model.module if isinstance(model, DistributedDataParallel) else model
         if evaluators is None:
             if comm.is_main_process() and Path(cfg.OUTPUT_DIR, SCORES).exists():
                 set_aside(Path(cfg.OUTPUT_DIR))
             evaluators = [cls.build_evaluator(cfg, name) for name in names]
-            detector = model.module if isinstance(model, DistributedDataParallel) else model
             # Other people's evaluators and detectors may need the outputs of a plain call.
             all_ours = all(type(one) is Evaluator for one in evaluators)
             if all_ours and type(detector) in (ACFPNRCNN, GeneralizedRCNN):
                 model = WithSmallMasks(detector)
-        results = super().test(cfg, model, evaluators)
+        fixed = ROOM if any(map(is_benchmark, names)) else cfg.TEST.get("FIXED_LIMITS", ROOM)
+        with growing_limits(detector, fixed):
+            results = super().test(cfg, model, evaluators)
         augmented = isinstance(model, GeneralizedRCNNWithTTA)
         for name, scores in ({names[0]: results} if len(names) == 1 else results).items():
             if scores and "bbox" in scores:
-                title = short_name(name) + (", with TEST.AUG" if augmented else "")
+                title = short_name(name) + (
+                    ", the training set" if is_training_set(cfg, name) else ""
+                )
+                title += ", with TEST.AUG" if augmented else ""
                 logger.info(f"Results on {title}:\n{results_table(scores)}")
         return results
 

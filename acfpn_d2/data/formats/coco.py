@@ -13,6 +13,7 @@ from ...errors import InputError
 from ...paths import absolute
 from ..checks import Records, checked_dataset
 from ..dataset import Dataset
+from .cvat import as_cvat_means_it
 
 
 def read_coco(
@@ -69,6 +70,5 @@ def _read_records(path: Path) -> Records:
     images, categories = records("images", True), records("categories", True)
     if "annotations" not in content and (near := [k for k in content if "annot" in k.lower()]):
         raise InputError(f'{path} has "{near[0]}" but no "annotations". Rename that key.')
-    return Records(
-        path, sha256(text).hexdigest(), images, categories, records("annotations", False)
-    )
+    annotations = [as_cvat_means_it(one) for one in records("annotations", False)]
+    return Records(path, sha256(text).hexdigest(), images, categories, annotations)

@@ -3,13 +3,14 @@
 from typing import TypeVar
 
 from detectron2.layers import Conv2d, ROIAlign
-from detectron2.modeling.proposal_generator import StandardRPNHead
+from detectron2.modeling.proposal_generator import RPN, StandardRPNHead
 from detectron2.modeling.roi_heads import BaseKeypointRCNNHead
 from torch import nn
 
 from ..methods import NONE, Methods, Switched
 from ..pyramid import Pyramid
 from .layers import ChannelsLastConv2d, FoldedConv2d, SparseROIAlign
+from .matching import BlockMatchingRPN
 from .rpn_head import SparseGradientRPNHead
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -19,6 +20,7 @@ TWINS: dict[type, type] = {
     nn.Conv2d: ChannelsLastConv2d,
     Conv2d: FoldedConv2d,
     ROIAlign: SparseROIAlign,
+    RPN: BlockMatchingRPN,
     StandardRPNHead: SparseGradientRPNHead,
 }
 
