@@ -136,6 +136,15 @@ def test_a_folder_that_takes_no_more_gets_one_message(coco, tmp_path, monkeypatc
         trainer_for(cfg, fill).train()
 
 
+def test_a_read_only_folder_is_refused_in_words(finished_run, capsys, monkeypatch):
+    def refuse(path, *_):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS), str(path))
+
+    monkeypatch.setattr("acfpn_d2.training.run_folder.locked", refuse)
+    message = refusal(capsys, ["--resume", "OUTPUT_DIR", finished_run[0]])
+    assert "Read-only" in message and "model_final.pth" in message
+
+
 def test_a_run_outlives_the_deletion_of_its_folder(coco, tmp_path):
     def delete(trainer):
         if trainer.iter == 1:

@@ -41,6 +41,7 @@ class Loader:
         has_shm = os.path.isdir("/dev/shm")
         by_value = has_shm and shutil.disk_usage("/dev/shm").free < _AMPLE_SHARED_MEMORY
         self.batches = build(mapper=_Packer(mapper, by_value))
+        self.dataset = self.batches.dataset
 
     def __len__(self) -> int:
         return len(self.batches)

@@ -58,7 +58,7 @@ class RunFolder:
 
     def require_idle(self) -> None:
         if (self.path / ".lock").exists():
-            with self.lock():
+            with self.naming_write_errors(), self.lock():
                 pass
 
     def create(self) -> None:
