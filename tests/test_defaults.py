@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
@@ -107,6 +108,15 @@ def test_the_limits_grow_in_a_crowded_image_and_only_there(name, tmp_path):
     assert len(free(image)) > 150 and len(fixed(image)) == 100
     with torch.no_grad():  # it has its own limits back
         assert len(free.model([free.prepare(free.read(image))])[0]["instances"]) <= 100
+
+
+def test_threads_may_share_a_predictor(tmp_path):
+    predictor = Predictor.from_checkpoint(sure_everywhere("faster_rcnn_acfpn_R50", tmp_path))
+    rng = np.random.default_rng(0)
+    images = [rng.integers(0, 255, (side, side, 3), np.uint8) for side in (160, 32)] * 3
+    with ThreadPoolExecutor(3) as pool:
+        together = [len(found) for found in pool.map(predictor, images)]
+    assert together == [len(found) for found in predictor(images)]
 
 
 def test_an_exported_files_limits_grow_too(tmp_path):

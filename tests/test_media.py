@@ -9,7 +9,7 @@ import av
 import cv2
 import numpy as np
 import pytest
-from PIL import Image, ImageOps, ImageSequence
+from PIL import Image, ImageOps, ImageSequence, TiffImagePlugin
 
 from acfpn_d2 import InputError, Predictor
 from acfpn_d2.data import Mapper, read_coco, read_image
@@ -130,6 +130,15 @@ def test_every_page_is_predicted(coco, tmp_path, suffix):
     assert len(list((tmp_path / "out").glob("stack.*.jpg"))) == 3
     with pytest.raises(InputError, match="3 pages"):
         predictor(path)
+
+
+def test_a_tiffs_overview_is_no_page(tmp_path):
+    with TiffImagePlugin.AppendingTiffWriter(path := tmp_path / "map.tif", new=True) as file:
+        for kind, step in ((0, 1), (1, 4)):
+            Image.fromarray(SCENE[::step, ::step]).save(file, "TIFF", tiffinfo={254: kind})
+            file.newFrame()
+    assert Image.open(path).n_frames == 2
+    assert np.array_equal(Predictor.from_checkpoint(STORED).read(path), SCENE)
 
 
 def bar(left):

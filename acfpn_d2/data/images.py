@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from detectron2.data.detection_utils import convert_PIL_to_numpy
 from detectron2.utils.file_io import PathManager
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 
 from ..errors import InputError
 from ..limits import MAX_PIXELS
@@ -24,6 +24,7 @@ from .pixels import eight_bit, opaque
 _UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _FILES_PER_TASK = 16
+_NOT_A_PAGE = 0b101  # TIFF: a smaller copy, or a mask
 _DEEP_COLOUR = re.compile(r"(RGB|RGBA|LA);16[BLN]")
 _UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -75,12 +76,22 @@ def read_pages(
     """Each page or frame of an image file, and how many there are."""
     name = os.path.expanduser(path)
     with _naming_faults(name), PathManager.open(name, "rb") as file, _open(file) as stored:
-        # A camera's further pictures in a JPEG are previews and depth maps.
-        count = 1 if stored.format == "MPO" else getattr(stored, "n_frames", 1)
-        for number in range(count):
-            if count > 1:
+        pages = _pages(stored)
+        for number in pages:
+            if number != stored.tell():
                 stored.seek(number)
-            yield _decode(stored, keep_contrast), count
+            yield _decode(stored, keep_contrast), len(pages)
+
+
+def _pages(stored: Any) -> list[int]:
+    """Without previews: a camera's further pictures in a JPEG, and a TIFF's overviews and masks."""
+    count = 1 if stored.format == "MPO" else getattr(stored, "n_frames", 1)
+    if count == 1 or stored.format != "TIFF":
+        return list(range(count))
+    kinds = [
+        page.tag_v2.get(ExifTags.Base.NewSubfileType, 0) for page in ImageSequence.Iterator(stored)
+    ]
+    return [number for number, kind in enumerate(kinds) if not kind & _NOT_A_PAGE] or [0]
 
 
 @contextmanager

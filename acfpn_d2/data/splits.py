@@ -30,9 +30,7 @@ def short_name(name: str) -> str:
     return Path(name).stem if is_file_name(name) else name
 
 
-def open_datasets(
-    cfg: CfgNode, train: bool, earlier: Mapping[str, Provenance], decode: bool | None
-) -> list[str]:
+def open_datasets(cfg: CfgNode, train: bool, earlier: Mapping[str, Provenance]) -> list[str]:
     """Read the datasets named by file, and look for the others' files. One error tells all.
 
     Args:
@@ -51,7 +49,7 @@ def open_datasets(
             if labels is None:
                 _require_files(name)
             else:
-                dataset = read_coco(labels, image_root, masks=cfg.MODEL.MASK_ON, decode=decode)
+                dataset = read_coco(labels, image_root, masks=cfg.MODEL.MASK_ON)
                 logger.info(headline(dataset))
                 register_dataset(name, dataset)
         except InputError as error:

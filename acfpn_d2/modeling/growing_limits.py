@@ -1,8 +1,10 @@
 """Limits on proposals and detections that grow with the number of objects that an image shows."""
 
+import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +20,7 @@ ROOM = {
 }
 _AFTER_NMS = (DETECTIONS, "MODEL.RPN.POST_NMS_TOPK_TEST")
 _SURE = 1.0  # a logit. An untrained head's are near 0
+_LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -29,6 +32,13 @@ def growing_limits(model: nn.Module, fixed: Collection[str]) -> Iterator[None]:
     Args:
         fixed: the keys of the limits that stay.
     """
+    # One call at a time, as the limits are the model's own attributes.
+    with _LOCKS.setdefault(model, threading.RLock()), _growing(model, fixed):
+        yield
+
+
+@contextmanager
+def _growing(model: nn.Module, fixed: Collection[str]) -> Iterator[None]:
     head, limits = _limits(model)
     growing = [
         (key, holder, name, holder[name]) for key, holder, name in limits if key not in fixed

@@ -114,7 +114,7 @@ def _plan_scoring(draft: Draft, request: Request) -> Plan:
 
     unnamed = not cfg.MODEL.CLASS_NAMES
     with_train = unnamed and any(map(splits.is_file_name, cfg.DATASETS.TRAIN))
-    splits.open_datasets(cfg, with_train, weights.datasets, request.decode)
+    splits.open_datasets(cfg, with_train, weights.datasets)
     if unnamed:
         _name_classes(draft, weights)
     defaults.fit_limits(draft, cfg.DATASETS.TEST)
@@ -138,7 +138,7 @@ def _open_training_data(
         # COCO's validation set, or an earlier run's, has no bearing on the user's own data.
         others = {"DATASETS.TEST": [], "DATASETS.TEST_IMAGES": ""}
         draft.suggest(others, why="", up_to=Origin.CHECKPOINT)
-    names = splits.open_datasets(cfg, True, earlier, request.decode)
+    names = splits.open_datasets(cfg, True, earlier)
     for name in cfg.DATASETS.TRAIN:
         splits.check_train_set(cfg, name)
     if not cfg.DATASETS.TEST:

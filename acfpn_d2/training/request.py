@@ -31,7 +31,6 @@ class Request:
     Attributes:
         typed: the settings that the pairs and the flags give, as text or as values.
         cluster: the processes to start. None: this is one of them.
-        decode: as for ``read_coco``.
     """
 
     config: Config = ""
@@ -41,7 +40,6 @@ class Request:
     resume: bool = False
     epochs: float | None = None
     cluster: Cluster | None = None
-    decode: bool | None = None
 
     @property
     def world_size(self) -> int:

@@ -52,12 +52,12 @@ def run(request: Request) -> dict[str, Any]:
             if cluster.world_size == 1:
                 return _carry_out(plan, request)
 
-    # Each process reads its own copy of the data and the weights. The images are checked already.
+    # Each process reads its own copy of the data and the weights.
     cfg, typed = plan.cfg, {"MODEL.WEIGHTS": plan.cfg.MODEL.WEIGHTS} if request.eval_only else {}
     for name in filter(registered_dataset, plan.datasets):
         unregister(name)
     del plan
-    settled = replace(request, config=cfg, typed=typed, epochs=None, cluster=None, decode=False)
+    settled = replace(request, config=cfg, typed=typed, epochs=None, cluster=None)
     launch(cluster, cfg.MODEL.DEVICE, _join_run, settled, folder.path)
     return {}
 

@@ -133,7 +133,7 @@ class Trainer(DefaultTrainer):
             folder.require_unused()
         plan, self._unloaded = self._unloaded, None
         if plan is None or plan.checkpoints != folder.checkpoints() or plan.cfg != self.cfg:
-            plan = resolve(Request(self.cfg, resume=True, decode=False))
+            plan = resolve(Request(self.cfg, resume=True))
         if len(set(comm.all_gather(plan.first_step))) > 1:
             raise InputError(f"To resume, every machine needs the checkpoints in {folder.path}.")
         if resume and not plan.first_step:
