@@ -148,7 +148,8 @@ def bar(left):
 
 
 def write_video(path, times, codec="h264", frames=None, options=None, sound=0):
-    with av.open(str(path), "w", options={"movflags": "+faststart"}) as file:
+    index_first = {"movflags": "+faststart"} if path.suffix == ".mp4" else {}
+    with av.open(str(path), "w", options=index_first) as file:
         step = times[1] - times[0]
         stream = file.add_stream(codec, Fraction(1 / step).limit_denominator(1001), options=options)
         stream.width, stream.height, stream.codec_context.time_base = 96, 64, Fraction(1, 30000)

@@ -89,7 +89,7 @@ def _pages(stored: Any) -> list[int]:
     if count == 1 or stored.format != "TIFF":
         return list(range(count))
     kinds = [
-        page.tag_v2.get(ExifTags.Base.NewSubfileType, 0) for page in ImageSequence.Iterator(stored)
+        page.getexif().get(ExifTags.Base.NewSubfileType, 0) for page in ImageSequence.Iterator(stored)
     ]
     return [number for number, kind in enumerate(kinds) if not kind & _NOT_A_PAGE] or [0]
 
@@ -103,8 +103,6 @@ def _naming_faults(name: str) -> Iterator[None]:
 
 
 def _open(file: BinaryIO) -> Image.Image:
-    with suppress(UnidentifiedImageError):
-        return Image.open(file)
     _load_plug_ins()
     return Image.open(file)
 
