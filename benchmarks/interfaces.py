@@ -42,7 +42,8 @@ def command_seconds(args, photos, folder):
         folder / "in",
         *settings,
     ]
-    command += ["--threshold", str(args.threshold), "--device", "cpu", "--output", folder / "out"]
+    command += [] if args.threshold is None else ["--threshold", str(args.threshold)]
+    command += ["--device", "cpu", "--output", folder / "out"]
     return seconds(partial(subprocess.run, command, check=True, capture_output=True), "cpu")
 
 
