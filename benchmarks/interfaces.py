@@ -20,6 +20,7 @@ from acfpn_d2 import Predictor
 from acfpn_d2.data.images import as_photo, read_image
 from acfpn_d2.export import export_onnx
 from acfpn_d2.inference.media import find_sources
+from acfpn_d2.modeling.growing_limits import growing_limits
 
 from .measure import seconds
 
@@ -57,7 +58,7 @@ def main(argv=None):
     predictor = Predictor.from_checkpoint(args.checkpoint, device="cpu", **model_options(args))
 
     predictor(photos[0])
-    with torch.no_grad():
+    with torch.no_grad(), growing_limits(predictor.model, predictor.cfg.TEST.FIXED_LIMITS):
         inputs = (predictor.prepare(as_photo(photo)) for photo in photos)
         own = [seconds(partial(predictor.model, [one]), "cpu") for one in inputs]
     with tempfile.TemporaryDirectory() as scratch:

@@ -32,7 +32,9 @@ FLOP_FORMULAS = {
 
 
 def deform_conv3x3(x, offset, weight, bias, dilation):
-    return deform_conv2d(x, offset, weight, bias, padding=dilation, dilation=dilation)
+    x, offset = x.to(weight.dtype), offset.to(weight.dtype)
+    with torch.autocast("cpu", enabled=False):  # the CPU has no 16-bit kernel
+        return deform_conv2d(x, offset, weight, bias, padding=dilation, dilation=dilation)
 
 
 def attention_gate(query, key, pooling):

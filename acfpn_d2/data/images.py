@@ -88,9 +88,8 @@ def _pages(stored: Any) -> list[int]:
     count = 1 if stored.format == "MPO" else getattr(stored, "n_frames", 1)
     if count == 1 or stored.format != "TIFF":
         return list(range(count))
-    kinds = [
-        page.getexif().get(ExifTags.Base.NewSubfileType, 0) for page in ImageSequence.Iterator(stored)
-    ]
+    tag = ExifTags.Base.NewSubfileType
+    kinds = [page.getexif().get(tag, 0) for page in ImageSequence.Iterator(stored)]
     return [number for number, kind in enumerate(kinds) if not kind & _NOT_A_PAGE] or [0]
 
 
