@@ -28,4 +28,7 @@ def test_a_stored_run_goes_on(stored, coco):
     data = ["--train-data", str(coco.save()), "--val-data", str(coco.save())]
     train_main(["--resume", *data, "OUTPUT_DIR", str(stored), "SOLVER.MAX_ITER", "62"])
     checkpoint = load(stored / "model_final.pth")
+    assert "KEEP_CONTRAST: false" in checkpoint["config"]
+    assert "RANDOM_FLIP: horizontal" in checkpoint["config"]
+    assert "FIXED_LIMITS:\n  - TEST.DETECTIONS_PER_IMAGE\n" in checkpoint["config"]
     assert (checkpoint["iteration"], checkpoint["class_names"]) == (61, CLASSES)

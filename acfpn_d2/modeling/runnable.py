@@ -29,7 +29,7 @@ def make_runnable(draft: Draft, stored: Mapping[str, Any]) -> None:
     _choose_device(draft)
     for phase in ("TRAIN", "TEST"):
         _lift_long_side(draft, f"INPUT.MIN_SIZE_{phase}", f"INPUT.MAX_SIZE_{phase}", stored)
-    _note_chosen_limits(draft)
+    _note_chosen_limits(draft, stored)
     _check_tasks(draft.cfg)
 
 
@@ -64,12 +64,15 @@ def _lift_long_side(draft: Draft, short: str, long: str, stored: Mapping[str, An
     draft.put({long: limit}, origin)
 
 
-def _note_chosen_limits(draft: Draft) -> None:
-    is_final = not draft.cfg.DATASETS.FIT_DEFAULTS  # then its own values may be fitted ones
-    chosen = [
-        k for k in ROOM if (draft.origin(k) == Origin.TYPED if is_final else draft.is_chosen(k))
-    ]
-    draft.put({"TEST.FIXED_LIMITS": sorted({*draft.cfg.TEST.FIXED_LIMITS, *chosen})}, Origin.RUN)
+def _note_chosen_limits(draft: Draft, stored: Mapping[str, Any]) -> None:
+    values = draft.values()
+    fixed = {*values["TEST.FIXED_LIMITS"], *stored.get("TEST.FIXED_LIMITS", ())}
+    for key in ROOM:
+        # A run's own values may be fitted or shipped ones. Its list tells which are not.
+        is_a_runs = stored.get(key) == values[key] or not values["DATASETS.FIT_DEFAULTS"]
+        if draft.origin(key) == Origin.TYPED or (draft.is_chosen(key) and not is_a_runs):
+            fixed.add(key)
+    draft.put({"TEST.FIXED_LIMITS": sorted(fixed)}, Origin.RUN)
 
 
 def _check_tasks(cfg: CfgNode) -> None:
