@@ -17,8 +17,9 @@ $(STAMP): environment.yml pyproject.toml scripts/create_env.sh
 demo: env
 	$(PYTHON) -m acfpn_d2 demo
 
+# The tests' models are too small to keep two threads busy.
 test: env
-	$(PYTHON) -m pytest
+	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(PYTHON) -m pytest -n 2
 
 test-slow: env
 	$(PYTHON) -m pytest -m slow -s
