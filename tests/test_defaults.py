@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from detectron2.data import DatasetCatalog
 from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 from PIL import Image
 
@@ -15,11 +16,12 @@ from acfpn_cli import main, train_main
 from acfpn_d2 import InputError, Predictor, get_config, register_coco
 from acfpn_d2.config import flatten
 from acfpn_d2.data import read_coco
+from acfpn_d2.data.catalog import unregister
 from acfpn_d2.data.samples import training_records
 from acfpn_d2.export import export_onnx
 from acfpn_d2.training import Request, resolve
 
-from .support import CocoFile, checkpoint_of, load, refusal, tiny_args
+from .support import CocoFile, checkpoint_of, config_for, load, refusal, tiny_args
 
 FLIP, FILTER = "INPUT.RANDOM_FLIP", "DATALOADER.FILTER_EMPTY_ANNOTATIONS"
 DETECTIONS = "TEST.DETECTIONS_PER_IMAGE"
@@ -142,6 +144,15 @@ def test_validation_images_are_left_out_of_training(coco, form, monkeypatch):
         monkeypatch.setattr("acfpn_d2.data.checks.DECODE_UP_TO", 0)
     cfg = planned(train, val.save("val.json"))
     assert [one["image_id"] for one in training_records(cfg)] == [3, 4, 5, 6]
+
+
+def test_sets_that_others_registered_do_not_leak_either(coco, tmp_path, request):
+    cfg, records = config_for(coco.save(), tmp_path), read_coco(coco.save()).records()
+    for name, some in (("tests_all", records), ("tests_some", records[:2])):
+        DatasetCatalog.register(name, lambda some=some: some)
+        request.addfinalizer(lambda name=name: unregister(name))
+    cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = ("tests_all",), ("tests_some",)
+    assert training_records(cfg) == records[2:]
 
 
 @pytest.mark.parametrize("name", ["labels.json", "copy.json"])

@@ -50,6 +50,14 @@ def test_predict_goes_on_after_an_exception_and_only_with_the_same_job(
     assert "is in use" in refusal(capsys, ["predict", STORED, *inputs, "--output", out], main)
 
 
+def test_a_second_ctrl_c_loses_no_finished_image(coco, tmp_path, monkeypatch):
+    fail_at(monkeypatch, 4, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    with pytest.raises(SystemExit, match="130"):
+        predict(coco.folder, "--threshold", 0, output=tmp_path / "out")
+    rows = json.loads((tmp_path / "out/predictions.json").read_text())
+    assert {row["image_id"] for row in rows} == {1, 2, 3}
+
+
 @pytest.mark.parametrize("stop", ["SIGKILL", "SIGHUP", "a full disk"])
 def test_predicts_results_outlive_it(coco, tmp_path, stop):
     for number in range(7, 60):
@@ -157,10 +165,10 @@ def test_a_run_outlives_the_deletion_of_its_folder(coco, tmp_path):
     assert load(tmp_path / "run/model_final.pth")["iteration"] == 3
 
 
-def test_a_stop_during_start_up_can_be_resumed(coco, tmp_path, monkeypatch, capsys):
-    check = plan.schedule.check
+@pytest.mark.parametrize("during", [(plan.schedule, "check"), (Trainer, "resume_or_load")])
+def test_a_stop_during_start_up_can_be_resumed(coco, tmp_path, monkeypatch, capsys, during):
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
-        patch.setattr(plan.schedule, "check", lambda cfg: check(cfg) or signal.raise_signal(15))
+        patch.setattr(*during, lambda *_: signal.raise_signal(signal.SIGTERM))
         train_main(tiny_args(tmp_path / "run", coco.save()))
     assert stop.value.code == 143 and "--resume" in capsys.readouterr().out
     train_main(["--resume", "OUTPUT_DIR", str(tmp_path / "run")])

@@ -3,12 +3,14 @@
 import filecmp
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any
 
 from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog
 
 from .catalog import is_benchmark, registered_dataset
-from .dataset import Photo
 
 
 def leaked_images(cfg: CfgNode) -> set[str]:
@@ -28,19 +30,34 @@ def is_training_set(cfg: CfgNode, name: str) -> bool:
 
 def _shared(cfg: CfgNode, test_sets: Iterable[str]) -> tuple[set[str], int]:
     """The training images that have a copy in those sets, and the number of all training images."""
-    scored = _photos(name for name in test_sets if name not in cfg.DATASETS.TRAIN)
-    trained = {photo.path: photo for photo in _photos(cfg.DATASETS.TRAIN)}
-    looks, by_size = {photo.look for photo in scored} - {None}, defaultdict(list)
-    for photo in scored:
-        by_size[os.path.getsize(photo.path)].append(photo.path)
+    scored = _looks(name for name in test_sets if name not in cfg.DATASETS.TRAIN)
+    if not scored:
+        return set(), 0
+    trained, by_size = _looks(cfg.DATASETS.TRAIN), defaultdict(list)
+    looks = set(scored.values()) - {None}
+    for path in scored:
+        by_size[os.path.getsize(path)].append(path)
 
-    def is_scored(photo: Photo) -> bool:
-        twins = by_size.get(os.path.getsize(photo.path), ()) if by_size else ()
-        return photo.look in looks or any(filecmp.cmp(photo.path, t, shallow=False) for t in twins)
+    def is_scored(path: str) -> bool:
+        twins = by_size.get(os.path.getsize(path), ())
+        return trained[path] in looks or any(filecmp.cmp(path, t, shallow=False) for t in twins)
 
-    return {path for path, photo in trained.items() if is_scored(photo)}, len(trained)
+    return set(filter(is_scored, trained)), len(trained)
 
 
-def _photos(names: Iterable[str]) -> list[Photo]:
-    datasets = (registered_dataset(name) for name in names if not is_benchmark(name))
-    return [photo for dataset in datasets if dataset for photo in dataset.photos]
+def _looks(names: Iterable[str]) -> dict[str, int | None]:
+    """The sets' image files, each with a hash of its pixels if our reader has made one."""
+    looks: dict[str, int | None] = {}
+    for name in (name for name in names if name in DatasetCatalog and not is_benchmark(name)):
+        if dataset := registered_dataset(name):
+            looks.update((photo.path, photo.look) for photo in dataset.photos)
+        else:
+            looks.update(dict.fromkeys(_local_files(DatasetCatalog[name])))
+    return looks
+
+
+@lru_cache(maxsize=8)
+def _local_files(load: Callable[[], Any]) -> list[str]:
+    records = load()
+    paths = [one.get("file_name", "") for one in records] if isinstance(records, list) else []
+    return list(filter(os.path.isfile, paths))

@@ -3,7 +3,8 @@
 import logging
 import sys
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ def run(request: Request) -> dict[str, Any]:
     cluster = request.cluster or Cluster()
     with console_log():
         # A stop waits for the config, as --resume has nothing to go on from without it.
-        with held_log() as held, handling_stop_signals(stop := StopRequest()):
+        with held_log() as held, _starting_up(resumable=not request.eval_only):
             logger.debug(f"Command: {' '.join(sys.argv)}")
             plan = resolve(replace(request, cluster=cluster))
             logger.debug(f"Config:\n{plan.cfg.dump()}")
@@ -43,10 +44,6 @@ def run(request: Request) -> dict[str, Any]:
             if not (request.eval_only or plan.first_step or cluster.machine_rank):
                 with folder.naming_write_errors(), folder.lock():
                     folder.write_text(CONFIG, plan.cfg.dump())
-        if stop.number:
-            way_on = "" if request.eval_only else " Go on with --resume."
-            logger.info(f"{stop.name}: Stopped during the start-up.{way_on}")
-            stop.exit()
         rank = cluster.machine_rank * cluster.processes
         with folder.naming_write_errors(), file_log(folder.path, rank, held):
             if cluster.world_size == 1:
@@ -60,6 +57,17 @@ def run(request: Request) -> dict[str, Any]:
     settled = replace(request, config=cfg, typed=typed, epochs=None, cluster=None)
     launch(cluster, cfg.MODEL.DEVICE, _join_run, settled, folder.path)
     return {}
+
+
+@contextmanager
+def _starting_up(resumable: bool) -> Iterator[None]:
+    """A stop signal takes effect at the block's end."""
+    with handling_stop_signals(stop := StopRequest()):
+        yield
+    if stop.number:
+        way_on = " Go on with --resume." if resumable else ""
+        logger.info(f"{stop.name}: Stopped during the start-up.{way_on}")
+        stop.exit()
 
 
 def _join_run(request: Request, folder: Path) -> None:
@@ -87,9 +95,10 @@ def _carry_out(plan: Plan, request: Request) -> dict[str, Any]:
 
 
 def _train(plan: Plan, resume: bool) -> dict[str, Any]:
-    solver, trainer = plan.cfg.SOLVER, Trainer(plan)
-    folder = trainer.checkpointer.folder
-    trainer.resume_or_load(resume)
+    with _starting_up(resumable=True):
+        trainer = Trainer(plan)
+        trainer.resume_or_load(resume)
+    solver, folder = plan.cfg.SOLVER, trainer.checkpointer.folder
     logger.info(
         f"Training for {solver.MAX_ITER:,} steps of {solver.IMS_PER_BATCH} images at rate "
         f"{solver.BASE_LR:g}. The full log is {folder.path / 'log.txt'}"
