@@ -121,14 +121,15 @@ def test_threads_may_share_a_predictor(tmp_path):
     assert together == [len(found) for found in predictor(images)]
 
 
-def test_an_exported_files_limits_grow_too(tmp_path):
-    checkpoint = sure_everywhere("faster_rcnn_acfpn_R50", tmp_path)
+@pytest.mark.parametrize("name", ["faster_rcnn", "retinanet"])
+def test_an_exported_files_limits_grow_too(name, tmp_path):
+    checkpoint = sure_everywhere(f"{name}_acfpn_R50", tmp_path)
     small = np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8)
     export_onnx(checkpoint, file := tmp_path / "model.onnx", image=small)
     image = np.random.default_rng(1).integers(0, 255, (256, 320, 3), np.uint8)
     found = onnxruntime.InferenceSession(file).run(None, {"image": image})[0]
     expected = Predictor.from_checkpoint(checkpoint, device="cpu")(image)
-    assert 300 < len(found) == pytest.approx(len(expected), rel=0.02)
+    assert 150 < len(found) == pytest.approx(len(expected), rel=0.02)
 
 
 @pytest.mark.parametrize("form", ["the same path", "a copy", "saved anew", "not decoded"])

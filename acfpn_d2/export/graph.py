@@ -1,6 +1,7 @@
 """A detector as a function of tensors, which traces to standard ONNX operators with no Loop."""
 
 import copy
+import sys
 from typing import Any, cast
 
 import numpy as np
@@ -28,8 +29,7 @@ class DetectorGraph(nn.Module):
         for module in self.model.modules():
             module.__class__ = _TRACEABLE.get(type(module), type(module))
         self.rgb = cfg.INPUT.FORMAT == "RGB"
-        # detectron2 applies RetinaNet's limit on candidates in Python, where no trace follows it.
-        self.fixed_limits = [*cfg.TEST.FIXED_LIMITS, "MODEL.RETINANET.TOPK_CANDIDATES_TEST"]
+        self.fixed_limits = cfg.TEST.FIXED_LIMITS
         self.resize = InferenceResize(cfg)
         self.results = ["boxes", "scores", "classes"] + (["masks"] if cfg.MODEL.MASK_ON else [])
         self.output_names = [*self.results, "resized", *cast(Any, model).backbone.output_shape()]
@@ -75,9 +75,14 @@ def _rcnn(model: Any, images: ImageList, levels: dict[str, Tensor]) -> tuple[Ten
 
 
 def _retinanet(model: Any, images: ImageList, levels: dict[str, Tensor]) -> tuple[Tensor, ...]:
-    decode, limit = model._decode_per_level_predictions, model.test_topk_candidates
-    # detectron2 0.6 applies the limit in Python, so a trace with few candidates would lose it.
-    model._decode_per_level_predictions = lambda *args: decode(*args)[:limit]
+    decode = model._decode_per_level_predictions
+
+    def decode_then_limit(*args: Any) -> Instances:
+        """detectron2 0.6 applies the limit in Python, where no trace follows it."""
+        *predictions, limit, size = args
+        return decode(*predictions, sys.maxsize, size)[:limit]
+
+    model._decode_per_level_predictions = decode_then_limit
     features = [levels[name] for name in model.head_in_features]
     found = model.forward_inference(images, features, model.head(features))[0]
     del model._decode_per_level_predictions
