@@ -1,10 +1,10 @@
 """Which training images are validation images too."""
 
-import filecmp
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import cache, lru_cache
+from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -33,16 +33,23 @@ def _shared(cfg: CfgNode, test_sets: Iterable[str]) -> tuple[set[str], int]:
     scored = _looks(name for name in test_sets if name not in cfg.DATASETS.TRAIN)
     if not scored:
         return set(), 0
-    trained, by_size = _looks(cfg.DATASETS.TRAIN), defaultdict(list)
-    looks = set(scored.values()) - {None}
-    for path in scored:
-        by_size[os.path.getsize(path)].append(path)
+    trained, looks = _looks(cfg.DATASETS.TRAIN), set(scored.values()) - {None}
+    # Only files of a size that both sides have are read, and each once: BMPs all have one size.
+    sizes = {path: os.path.getsize(path) for path in (*scored, *trained)}
+    common = {sizes[path] for path in scored} & {sizes[path] for path in trained}
+    digests = {
+        path: _digest(path, size, os.stat(path).st_mtime_ns)
+        for path, size in sizes.items()
+        if size in common
+    }
+    contents = {digests[path] for path in scored if path in digests}
+    shared = {path for path in trained if trained[path] in looks or digests.get(path) in contents}
+    return shared, len(trained)
 
-    def is_scored(path: str) -> bool:
-        twins = by_size.get(os.path.getsize(path), ())
-        return trained[path] in looks or any(filecmp.cmp(path, t, shallow=False) for t in twins)
 
-    return set(filter(is_scored, trained)), len(trained)
+@cache
+def _digest(path: str, size: int, changed_at: int) -> bytes:
+    return sha256(Path(path).read_bytes()).digest()
 
 
 def _looks(names: Iterable[str]) -> dict[str, int | None]:

@@ -48,11 +48,10 @@ class Results:
 
     def _append(self, content: bytes) -> None:
         """Over the list's end, in one write. If the disk is full, the end is put back."""
-        descriptor, size = self._file.fileno(), self._size
+        descriptor, ended, written = self._file.fileno(), content + _END, 0
         try:
-            rest = content + _END
-            while rest:
-                rest = rest[os.pwrite(descriptor, rest, size + len(content + _END) - len(rest)) :]
+            while written < len(ended):
+                written += os.pwrite(descriptor, ended[written:], self._size + written)
             self._size += len(content)
         finally:
             os.pwrite(descriptor, _END, self._size)
