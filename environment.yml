@@ -24,6 +24,7 @@ dependencies:
       - pi-heif
       - pillow-avif-plugin
       - shapely
+      - timm>=1.0
       - pytest-xdist>=3.6
   # development
   - pytest

@@ -9,6 +9,7 @@ import io
 import os
 import signal
 import sys
+import time
 import warnings
 from collections.abc import Sequence
 from types import ModuleType
@@ -44,6 +45,7 @@ def train_main(argv: Sequence[str] | None = None) -> None:
 
 
 def _run(command: ModuleType, args: argparse.Namespace) -> None:
+    args.started = time.monotonic()  # a budget counts the imports too
     # Huge pages spare each large map thousands of page faults. torch reads this once, as it starts.
     if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

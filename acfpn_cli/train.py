@@ -13,12 +13,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--config-file",
         default="",
         metavar="YAML",
-        help="a file, or a name like mask_rcnn_acfpn_R50",
+        help="a file, or a name like mask_rcnn_acfpn_R50 (default: chosen for the data and device)",
     )
     add("--train-data", action="append", metavar="JSON", help="a COCO file; may be repeated")
     add("--val-data", action="append", metavar="JSON", help="one to score on; may be repeated")
     add("--train-images", metavar="DIR", help="the images of --train-data, if not in a usual place")
     add("--val-images", metavar="DIR", help="the images of --val-data, if not in a usual place")
+    add("--minutes", type=_positive, metavar="N", help="fit the whole run into N minutes")
     add("--epochs", type=_positive, metavar="N", help="set the whole schedule to N passes")
     add("--resume", action="store_true", help="go on from the latest checkpoint in OUTPUT_DIR")
     add("--eval-only", action="store_true", help="score MODEL.WEIGHTS, and don't train")
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     from acfpn_d2.training.launch import Cluster
     from acfpn_d2.training.run import run as run_request
 
-    data: dict[str, Any] = {}
+    data: dict[str, Any] = {"SOLVER.MINUTES": args.minutes} if args.minutes else {}
     for split, files, images in (
         ("TRAIN", args.train_data, args.train_images),
         ("TEST", args.val_data, args.val_images),
@@ -53,6 +54,7 @@ def run(args: argparse.Namespace) -> None:
         args.resume,
         args.epochs,
         Cluster(args.num_gpus, args.num_machines, args.machine_rank, args.dist_url),
+        args.started,
     )
     run_request(request)
 

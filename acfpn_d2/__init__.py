@@ -21,6 +21,7 @@ from .modeling.build import build_resnet_acfpn_backbone
 from .modeling.cem import ContextExtractionModule
 from .modeling.detectors import ACFPNRCNN, ACFPNRetinaNet
 from .modeling.fast import speed_up
+from .modeling.roi_heads import LeanCascadeROIHeads
 
 if TYPE_CHECKING:
     from .data import register_coco

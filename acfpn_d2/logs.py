@@ -12,7 +12,7 @@ from detectron2.utils.logger import setup_logger
 
 _OURS = "acfpn_d2"
 _LOGGERS = (_OURS, "detectron2", "fvcore", "iopath", "py.warnings")
-_PROGRESS = ("detectron2.utils.events", "detectron2.evaluation.evaluator")
+_SCORING_PROGRESS = "detectron2.evaluation.evaluator"
 
 # iopath 0.1.9 logs a traceback about its absent telemetry the first time that it opens a file.
 logging.getLogger("iopath.common.file_io").addFilter(
@@ -39,7 +39,7 @@ class _LogFile(_QuietOnFailure, logging.FileHandler):
 
 
 def _for_console(record: logging.LogRecord) -> bool:
-    if record.name in _PROGRESS:
+    if record.name == _SCORING_PROGRESS:
         return "eta" in record.getMessage().lower()
     return record.name.startswith(_OURS) and record.levelno >= logging.INFO
 
@@ -65,7 +65,7 @@ def _attached(handler: logging.Handler) -> Iterator[None]:
 
 @contextmanager
 def console_log() -> Iterator[None]:
-    """Print this package's messages and detectron2's progress lines."""
+    """Print this package's messages and detectron2's progress in scoring."""
     handler = _QuietOnFailure(sys.stdout)
     handler.setFormatter(_ConsoleFormatter())
     handler.addFilter(_for_console)

@@ -104,6 +104,11 @@ def narrowed(file):
     cfg = tiny_config(file=ROOT / "configs" / file)
     assign(cfg, {key: v for key, v in flatten(tiny_config()).items() if _NARROWING.search(key)})
     cfg.MODEL.RESNETS.NUM_GROUPS = min(cfg.MODEL.RESNETS.NUM_GROUPS, 2)
+    if cfg.MODEL.RESNETS.DEPTH < 50:
+        cfg.MODEL.RESNETS.RES2_OUT_CHANNELS = 64
+    if cfg.MODEL.TIMM.NAME:
+        cfg.MODEL.TIMM.NAME = "test_convnext"
+    cfg.MODEL.PRECISION = "float32"
     cfg.MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS = (16,)
     cfg.MODEL.RETINANET.SCORE_THRESH_TEST = 0.0
     return cfg

@@ -1,6 +1,7 @@
 """The fast layers against the stock ones, alone and in a whole detector."""
 
 import copy
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -244,8 +245,10 @@ def step_of(tmp_path_factory):
             self.seen.append((operator, [x.stride() for x in args if torch.is_tensor(x)]))
             return operator(*args, **(kwargs or {}))
 
-    def step(speed_ups):
+    def step(speed_ups, network):
         torch.manual_seed(0)
+        cfg.MODEL.BACKBONE.NAME = f"build_{network}_acfpn_backbone"
+        cfg.MODEL.TIMM.NAME = "test_convnext"
         cfg.MODEL.SPEED_UPS, log = speed_ups, Log()
         model, log.seen = build_model(cfg), []
         optimizer = Trainer.build_optimizer(cfg, model)
@@ -258,9 +261,9 @@ def step_of(tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_each_method_runs_by_default_on_the_cpu_and_has_a_switch(method, step_of, monkeypatch):
-    monkeypatch.setattr("acfpn_d2.modeling.fast.matching._PAIRS_AT_ONCE", 500)  # as if crowded
-    assert step_of("auto") == step_of(f"auto,+{method}") != step_of(f"auto,-{method}")
+def test_each_method_runs_by_default_on_the_cpu_and_has_a_switch(method, step_of):
+    step = partial(step_of, network="timm" if method == "depthwise_gradient" else "resnet")
+    assert step("auto") == step(f"auto,+{method}") != step(f"auto,-{method}")
 
 
 def test_cuda_gets_only_the_methods_that_are_known_to_win(monkeypatch):

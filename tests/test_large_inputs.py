@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from detectron2.data import DatasetCatalog, DatasetMapper, transforms
+from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.modeling import RetinaNet, build_model
 from detectron2.modeling.matcher import Matcher
 from detectron2.modeling.proposal_generator import RPN
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 
 from acfpn_d2 import InputError, Predictor, Trainer
 from acfpn_d2.data import Mapper, read_coco
+from acfpn_d2.inference import Detections
 from acfpn_d2.modeling.fast import matching
 
 from .support import CocoFile, config_for, narrowed, tiny_config
@@ -30,13 +32,13 @@ def random_boxes(count):
     return Boxes(torch.cat([corners, corners + torch.randint(1, 5, (count, 2)) * 4], dim=1))
 
 
-@given(st.integers(0, 9), st.integers(1, 60), st.booleans(), st.integers(0, 999))
+@given(st.integers(0, 9), st.integers(1, 700), st.booleans(), st.integers(0, 999))
 def test_matching_in_blocks_is_detectron2s(objects, anchors, low_quality, seed):
     torch.manual_seed(seed)
     matcher = Matcher([0.3, 0.7], [0, -1, 1], low_quality)
     objects, anchors = random_boxes(objects), random_boxes(anchors)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matching, "_PAIRS_AT_ONCE", 20)
+        patch.setattr(matching, "_PAIRS_IN_CACHE", 20)
         actual = matching.match(matcher, objects, anchors)
     torch.testing.assert_close(actual, matcher(pairwise_iou(objects, anchors)))
 
@@ -117,3 +119,15 @@ def test_an_input_above_the_limit_is_refused_at_once(coco):
         Predictor.from_checkpoint(STORED, settings={"INPUT.MIN_SIZE_TEST": 30000})(coco.image(1))
     with pytest.raises(InputError, match="32,000,000"):
         build_model(tiny_config()).backbone(torch.zeros(1).expand(1, 3, 10000, 10000))
+
+
+@given(size=st.tuples(st.integers(1, 40), st.integers(1, 40)), seed=st.integers(0, 999))
+def test_masks_that_are_pasted_over_their_boxes_are_detectron2s(size, seed):
+    torch.manual_seed(seed)
+    limits = torch.tensor(size[::-1])
+    corners = ((torch.rand(6, 2, 2) * 1.6 - 0.3) * limits).sort(dim=1).values
+    boxes = corners.clamp(min=0).minimum(limits).flatten(1)
+    masks = torch.rand(6, 4, 4) + torch.linspace(-1, 1, 6)[:, None, None]
+    found = Detections(size, boxes, torch.rand(6), torch.zeros(6, dtype=torch.long), masks)
+    found = found[Boxes(boxes).nonempty()]
+    assert list(found.rows(1)) == instances_to_coco_json(found.instances(), 1)

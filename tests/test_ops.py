@@ -4,7 +4,14 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from acfpn_d2.ops import POOLINGS, attention_gate, concat_conv1x1, deform_conv3x3, narrow_conv3x3
+from acfpn_d2.ops import (
+    POOLINGS,
+    attention_gate,
+    concat_conv1x1,
+    deform_conv3x3,
+    depthwise_conv,
+    narrow_conv3x3,
+)
 from benchmarks import plain
 from benchmarks.measure import peak_bytes
 
@@ -109,3 +116,16 @@ def test_gate_gradients_neither_underflow_nor_overflow_in_fp16(device, loss_scal
     (plain.attention_gate(*wide, "avg").sum() * loss_scale).backward()
     torch.testing.assert_close(key.grad.double(), wide[1].grad, rtol=0.01, atol=0)
     torch.testing.assert_close(query.grad.double(), wide[0].grad, rtol=0.01, atol=2e-7)
+
+
+@given(
+    shape=st.tuples(st.integers(1, 3), st.integers(1, 5), st.integers(1, 9), st.integers(1, 9)),
+    kernel=st.sampled_from([3, 5, 7]),
+    has_bias=st.booleans(),
+)
+def test_the_depthwise_convolution_is_torchs(shape, kernel, has_bias):
+    shapes = [shape, (shape[1], 1, kernel, kernel), *([shape[1]] if has_bias else [])]
+    inputs = [torch.randn(one, dtype=torch.float64, requires_grad=True) for one in shapes]
+    x, weight, bias = [*inputs, None][:3]
+    expected = F.conv2d(x, weight, bias, padding=kernel // 2, groups=shape[1])
+    assert_same_values_and_gradients(depthwise_conv(x, weight, bias), expected, inputs)

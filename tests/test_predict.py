@@ -19,7 +19,6 @@ from acfpn_cli import main, train_main
 from acfpn_d2 import InputError, Predictor, get_config
 from acfpn_d2.data import read_image
 from acfpn_d2.data.drawing import draw_objects
-from acfpn_d2.inference import detections as detections_module
 from acfpn_d2.inference.video import VideoReader
 from benchmarks import plain
 
@@ -54,7 +53,7 @@ def assert_same(actual, expected):
         assert torch.equal(actual.get(field), expected.get(field))
 
 
-def test_the_command_gives_the_evaluations_rows_with_the_datas_ids(coco, tmp_path, monkeypatch):
+def test_the_command_gives_the_evaluations_rows_with_the_datas_ids(coco, tmp_path):
     for one in coco.categories:
         one["id"] *= 10
     for one in coco.annotations:
@@ -65,7 +64,6 @@ def test_the_command_gives_the_evaluations_rows_with_the_datas_ids(coco, tmp_pat
     shutil.move(tmp_path / "run/model_final.pth", alone := tmp_path / "alone.pth")
     coco.save().unlink()
 
-    monkeypatch.setattr(detections_module, "_MASK_BYTES_AT_ONCE", 3 * 96 * 64)
     rows = predict(coco.folder, "--threshold", 0, output=tmp_path / "out", checkpoint=alone)
     assert [{key: row[key] for key in expected[0]} for row in rows] == expected
     for row in rows:

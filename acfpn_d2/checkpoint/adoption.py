@@ -10,6 +10,7 @@ from ..config.roles import Use, role_of
 from ..errors import InputError
 from ..modeling.detectors import head_key, is_a
 from ..modeling.runnable import make_runnable
+from ..modeling.timm_network import uses_timm
 from .weights import Weights
 
 # Switches of detectron2's main branch that change what a model predicts.
@@ -70,6 +71,7 @@ def _require_effect(draft: Draft, weights: Weights, typed: Mapping[str, Any], us
         "MODEL.ROI_": not is_a(cfg, RetinaNet),
         "MODEL.ROI_MASK_HEAD.": cfg.MODEL.MASK_ON,
         "MODEL.ROI_KEYPOINT_HEAD.": cfg.MODEL.KEYPOINT_ON,
+        "MODEL.RESNETS.": not uses_timm(cfg),
         "TEST.AUG.M": cfg.TEST.AUG.ENABLED,
         "TEST.AUG.FLIP": cfg.TEST.AUG.ENABLED,
     }

@@ -55,7 +55,8 @@ def load_for_training(model: nn.Module, weights: Weights, classes: Classes | Non
     if faults := fit.where(_PRETRAINED, unused=_RESNET_BLOCK.format(stages)).faults():
         raise InputError(
             f"{weights.source} is another network than the config's:\n{faults}\n"
-            "Set MODEL.RESNETS.DEPTH, its widths and NORM to the file's, or give other weights."
+            "Set MODEL.RESNETS.DEPTH, its widths and NORM, or MODEL.TIMM.NAME, to the file's, or "
+            "give other weights."
         )
 
     logger.info(f"Weights: {weights.source}")

@@ -21,14 +21,18 @@ _HUB = "hf://"
 _HUB_EXAMPLE = "hf://timm/resnet50.tv_in1k"
 
 
-def read_weights(source: str, role: str = "MODEL.WEIGHTS") -> Weights:
-    """Read a checkpoint, a detectron2 or Caffe2 ``.pkl``, or a torchvision or timm ResNet."""
+def read_weights(source: str, role: str = "MODEL.WEIGHTS", convert: bool = True) -> Weights:
+    """Read a checkpoint, a detectron2 or Caffe2 ``.pkl``, or a torchvision or timm ResNet.
+
+    Args:
+        convert: turn such a ResNet into detectron2's.
+    """
     file = _download_from_hub(source) if source.startswith(_HUB) else _local_file(source, role)
     try:
         content = _read_file(file)
     except Exception as error:  # each format's reader fails in its own way
         refused = isinstance(error, pickle.UnpicklingError)
-        cause = "it is damaged, or could run code" if refused else _first_line(error)
+        cause = "it is damaged, or could run code" if refused else first_line(error)
         raise InputError(
             f"{source} can't be read as weights: {cause}. "
             "Copy it again if it is damaged, or save its state_dict alone."
@@ -37,7 +41,7 @@ def read_weights(source: str, role: str = "MODEL.WEIGHTS") -> Weights:
     state, extras = _split(content)
     if not state:
         raise InputError(f"{source} holds no tensors.")
-    if is_torchvision_resnet(state):
+    if convert and is_torchvision_resnet(state):
         return Weights(source, *convert_resnet(state, file))
     return Weights.of(source, state, extras)
 
@@ -56,7 +60,7 @@ def _download_from_hub(source: str) -> Path:
             huggingface_hub.hf_hub_download(repository, "config.json")  # lands beside the weights
     except Exception as error:  # the HTTP client, and so its errors, differ between releases
         raise InputError(
-            f"{source} can't be downloaded: {_first_line(error)}.\nCheck the name and the "
+            f"{source} can't be downloaded: {first_line(error)}.\nCheck the name and the "
             "connection, or fetch model.safetensors elsewhere and give its path as MODEL.WEIGHTS."
         ) from None
     return Path(file)
@@ -72,7 +76,7 @@ def _local_file(source: str, role: str) -> Path:
         return Path(PathManager.get_local_path(source))
     except Exception as error:
         raise InputError(
-            f"{source} can't be downloaded: {_first_line(error)}.\nDownload it elsewhere and give "
+            f"{source} can't be downloaded: {first_line(error)}.\nDownload it elsewhere and give "
             f"its path as MODEL.WEIGHTS, or, for ResNet-50, use MODEL.WEIGHTS {_HUB_EXAMPLE}."
         ) from None
 
@@ -125,5 +129,5 @@ def _split(content: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return state, {k: value for k, value in content.items() if holder and k != holder}
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].split(". ")[0].rstrip(".") or type(error).__name__

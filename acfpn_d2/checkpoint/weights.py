@@ -35,9 +35,10 @@ def checkpoint_content(model: nn.Module, cfg: CfgNode, classes: Classes) -> dict
 
 
 def _with_newer_keys(settings: dict[str, Any]) -> dict[str, Any]:
-    """As they held for a checkpoint from before release 0.3."""
+    """As they held for a checkpoint from before the release that added them."""
     fixed = [] if settings[DETECTIONS] == 100 else [DETECTIONS]
-    return {"INPUT.KEEP_CONTRAST": False, "TEST.FIXED_LIMITS": fixed, **settings}
+    solver = {"SOLVER.OPTIMIZER": "SGD", "SOLVER.BACKBONE_MULTIPLIER": 1.0, "SOLVER.MINUTES": 0.0}
+    return {"INPUT.KEEP_CONTRAST": False, "TEST.FIXED_LIMITS": fixed, **solver, **settings}
 
 
 def non_finite(state: Mapping[str, Tensor]) -> list[str]:
@@ -78,6 +79,11 @@ class Weights:
     @property
     def steps_done(self) -> int:
         return self.extras.get("iteration", -1) + 1
+
+    @property
+    def seconds_spent(self) -> float:
+        hooks = self.extras.get("trainer", {}).get("hooks", {})
+        return hooks.get("KeepTime", {}).get("seconds", 0.0)
 
     @property
     def datasets(self) -> dict[str, Provenance]:

@@ -2,9 +2,10 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum, auto
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from detectron2.config import CfgNode
@@ -50,17 +51,21 @@ class Draft:
         import_modules(imports, self.cfg)
         self._origins: dict[str, Origin] = {}
         self.shipped: dict[str, Any] = {}
-        self.has_config = bool(config)
+        self.has_config = isinstance(config, CfgNode)
         if isinstance(config, CfgNode):
             defaults, self.cfg = self.values(), config.clone()
             self._origins = dict.fromkeys(flatten(config), Origin.RUN)
             self.declare(defaults, Origin.DEFAULT)
         elif config:
-            for file, values in read_layers(locate(config), self.values()):
-                if shipped := is_shipped(file):
-                    self.shipped.update(values)
-                self.put(values, Origin.SHIPPED if shipped else origin)
+            self.read(locate(config), origin)
         self.cfg.freeze()
+
+    def read(self, config: Path, origin: Origin = Origin.FILE) -> None:
+        self.has_config = True
+        for file, values in read_layers(config, self.values()):
+            if shipped := is_shipped(file):
+                self.shipped.update(values)
+            self.put(values, Origin.SHIPPED if shipped else origin)
 
     def values(self) -> dict[str, Any]:
         return flatten(self.cfg)
@@ -74,10 +79,20 @@ class Draft:
         A program's config, or a dump of one, sets every key. There, the shipped base's value counts
         as not set.
         """
-        origin, is_whole = self.origin(key), self.origin("GLOBAL.HACK") >= Origin.FILE
-        if is_whole and Origin.FILE <= origin < Origin.TYPED:
-            return self.values()[key] != _base_values()[key]
-        return origin >= Origin.FILE
+        if self._is_of_whole_config(key):
+            return self.values()[key] != _shipped_values("base_fpn")[key]
+        return self.origin(key) >= Origin.FILE
+
+    def count_as_shipped(self, config: str, keys: Iterable[str]) -> None:
+        """Of a program's config, or a dump of one: the values that are still that ``config``'s."""
+        values, shipped = self.values(), _shipped_values(config)
+        for key in filter(self._is_of_whole_config, keys):
+            if values[key] == shipped[key]:
+                self._origins[key] = Origin.SHIPPED
+
+    def _is_of_whole_config(self, key: str) -> bool:
+        is_whole = self.origin("GLOBAL.HACK") >= Origin.FILE
+        return is_whole and Origin.FILE <= self.origin(key) < Origin.TYPED
 
     def put(self, values: Mapping[str, Any], origin: Origin) -> None:
         assign(self.cfg, values)
@@ -116,8 +131,8 @@ class Draft:
 
 
 @cache
-def _base_values() -> dict[str, Any]:
-    return flatten(get_config("base_fpn"))
+def _shipped_values(config: str) -> dict[str, Any]:
+    return flatten(get_config(config))
 
 
 def get_config(name: str) -> CfgNode:

@@ -23,6 +23,11 @@ def add_acfpn_config(cfg: CfgNode) -> None:
     am.CNAM_CHANNELS = 256  # the width of CnAM's queries and keys
     am.POOLING = "avg"  # "avg" or "max" over the affinities (Table IX)
 
+    # The network of build_timm_acfpn_backbone, by timm's name for it.
+    cfg.MODEL.TIMM = CfgNode({"NAME": ""})
+    # The regions of an image that LeanCascadeROIHeads trains masks on. 0: all with an object.
+    cfg.MODEL.ROI_MASK_HEAD.BATCH_SIZE_PER_IMAGE = 0
+
     # "float32"; "reduced", the fastest 16-bit type that the device has; or "bfloat16".
     cfg.MODEL.PRECISION = "float32"
     cfg.MODEL.COMPILE = False  # run the backbone through torch.compile
@@ -37,11 +42,21 @@ def add_acfpn_config(cfg: CfgNode) -> None:
     # On other data than COCO, flips, empty images and the limits on detections follow the data,
     # unless you set their keys. A run's saved config has it off.
     cfg.DATASETS.FIT_DEFAULTS = True
+    # The image size, anchors, proposals, samples and length that a shipped config gives follow the
+    # training data too. A run's saved config has it off.
+    cfg.DATASETS.FIT_RECIPE = False
     # The limits on proposals and detections that you set. The others grow in a crowded image.
     cfg.TEST.FIXED_LIMITS = []
     # Show the model what 16-bit and transparent images hold. Off, as before release 0.3: 16 bits
     # are scaled from 0..65535, and alpha is dropped.
     cfg.INPUT.KEEP_CONTRAST = True
+    # Scale jitter, as the least and the greatest factor, such as [0.7, 1.4]. An enlarged image is
+    # cut to its usual size.
+    cfg.INPUT.ZOOM = [1.0, 1.0]
+    cfg.SOLVER.OPTIMIZER = "SGD"  # or "AdamW", whose first beta is SOLVER.MOMENTUM
+    cfg.SOLVER.BACKBONE_MULTIPLIER = 1.0  # on the rate of the pretrained network under the pyramid
+    cfg.SOLVER.MINUTES = 0.0  # a budget for the whole run, which sets MAX_ITER. 0: none
+    cfg.SOLVER.SET_BY_BUDGET = []  # the keys that follow it: the step counts that you didn't type
     # The number of GPUs that a shipped config's batch is meant for. With fewer, train_net.py keeps
     # the images per GPU and scales the rate and the schedule. 0: the batch is used as it is.
     cfg.SOLVER.RECIPE_GPUS = 0

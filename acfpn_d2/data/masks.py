@@ -45,6 +45,18 @@ def mask_area(mask: Mask, width: int, height: int) -> float:
     return float(mask_util.area(mask))
 
 
+def patch_as_rle(patch: np.ndarray, corner: tuple[int, int], size: tuple[int, int]) -> Mask:
+    """pycocotools' encoding of a mask of ``size`` that is empty but for ``patch`` at ``corner``."""
+    columns, rows = np.diff(patch.T, axis=1, prepend=False, append=False).nonzero()
+    places = (corner[1] + columns) * size[0] + corner[0] + rows
+    # A run that reaches the bottom may go on at the top of the next column.
+    edges, counts = np.unique(places, return_counts=True)
+    area = size[0] * size[1]
+    runs = np.diff(edges[(counts == 1) & (edges < area)], prepend=0, append=area)
+    rle = mask_util.frPyObjects({"size": list(size), "counts": runs}, *size)
+    return {"size": list(size), "counts": rle["counts"].decode()}
+
+
 def _read_polygons(polygons: list[Any], width: int, height: int) -> tuple[Mask, Box]:
     if not isinstance(polygons[0], list) or all(len(point) == 2 for point in polygons):
         polygons = [polygons]  # a single polygon, without the outer list

@@ -12,6 +12,7 @@ from detectron2.data import (
     get_detection_dataset_dicts,
     transforms,
 )
+from torch.utils.data import get_worker_info
 
 from ..errors import InputError
 from .catalog import classes_of, model_classes
@@ -19,8 +20,10 @@ from .images import read_image
 from .local_masks import LocalMasks, source_grid
 from .overlap import leaked_images
 from .resize import InferenceResize
+from .window import RandomWindow, zooms
 
 Record = dict[str, Any]
+_CACHE_BYTES = 2**30
 
 
 def training_records(cfg: CfgNode) -> Any:
@@ -68,12 +71,21 @@ class Mapper(DatasetMapper):
     def __init__(self, is_train: bool, *, keep_contrast: bool = True, **options: Any) -> None:
         super().__init__(is_train, **options)
         self.keep_contrast = keep_contrast
+        self._cache: dict[str, tuple[transforms.Transform, np.ndarray]] = {}
+        self._cached_bytes = 0
 
     @classmethod
     def from_config(cls, cfg: CfgNode, is_train: bool = True) -> dict[str, Any]:
         options = super().from_config(cfg, is_train)
         options["keep_contrast"] = cfg.INPUT.get("KEEP_CONTRAST", True)
-        return options if is_train else {**options, "augmentations": [InferenceResize(cfg)]}
+        if not is_train:
+            options["augmentations"] = [InferenceResize(cfg)]
+        elif zooms(cfg):
+            options["augmentations"] = [
+                RandomWindow(cfg) if isinstance(step, transforms.ResizeShortestEdge) else step
+                for step in options["augmentations"]
+            ]
+        return options
 
     def __call__(self, record: Record) -> Record:
         record = copy.deepcopy(record)
@@ -85,14 +97,28 @@ class Mapper(DatasetMapper):
         if "sem_seg_file_name" in record or self.proposal_topk is not None:
             return super().__call__(record)  # only datasets registered by others have these
 
-        pixels = read_image(record["file_name"], self.image_format, self.keep_contrast)
-        detection_utils.check_image_size(record, pixels)
+        shrinking, pixels = self._cache.get(record["file_name"]) or self._read(record)
         view = transforms.AugInput(pixels)
-        applied = self.augmentations(view)
+        applied = transforms.TransformList([shrinking, self.augmentations(view)])
         record["image"] = as_tensor(view.image)
         if "annotations" in record:
             self._transform_annotations(record, applied, view.image.shape[:2])
         return record
+
+    def _read(self, record: Record) -> tuple[transforms.Transform, np.ndarray]:
+        """The image, with no more detail than training sees, and the transform that made it so."""
+        pixels = read_image(record["file_name"], self.image_format, self.keep_contrast)
+        detection_utils.check_image_size(record, pixels)
+        first = next(iter(self.augmentations.augs), None)
+        if not isinstance(first, RandomWindow):
+            return transforms.NoOpTransform(), pixels
+        shrinking = first.shrinking(*pixels.shape[:2])
+        pixels = shrinking.apply_image(pixels)
+        # A worker decodes while the model runs, and each would hold a copy.
+        if get_worker_info() is None and self._cached_bytes < _CACHE_BYTES:
+            self._cache[record["file_name"]] = shrinking, pixels
+            self._cached_bytes += pixels.nbytes
+        return shrinking, pixels
 
     def _transform_annotations(self, record: Record, applied: Any, size: tuple[int, int]) -> None:
         objects = [one for one in record["annotations"] if not one.get("iscrowd")]

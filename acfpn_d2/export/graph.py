@@ -2,6 +2,8 @@
 
 import copy
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
@@ -18,6 +20,8 @@ from ..data.resize import InferenceResize
 from ..modeling.detectors import set_threshold
 from ..modeling.growing_limits import growing_limits
 from ..modeling.panet import AllLevelPooler
+
+_INT64 = 7  # ONNX's code for that type
 
 
 class DetectorGraph(nn.Module):
@@ -110,10 +114,29 @@ class _Resize(torch.autograd.Function):
     @staticmethod
     def symbolic(g: Any, pixels: Any, size: Any) -> Any:
         shape = g.op("Concat", g.op("Constant", value_t=torch.tensor([1, 3])), size, axis_i=0)
-        absent = g.op("prim::Constant").setType(torch.OptionalType.ofTensor())
-        options = {"mode_s": "linear", "antialias_i": 1, "exclude_outside_i": 1}
-        resized = g.op("Resize", pixels, absent, absent, shape, **options)
+        resized = _antialiased(g, pixels, shape, mode_s="linear")
         return resized.setType(pixels.type().with_sizes([1, 3, None, None]))
+
+
+def _antialiased(g: Any, x: Any, shape: Any, **options: Any) -> Any:
+    absent = g.op("prim::Constant").setType(torch.OptionalType.ofTensor())
+    return g.op("Resize", x, absent, absent, shape, antialias_i=1, exclude_outside_i=1, **options)
+
+
+@contextmanager
+def exporting_bicubic(opset: int) -> Iterator[None]:
+    """timm's transformers resize their position embedding in a way that torch has no rule for."""
+
+    def bicubic(g: Any, x: Any, size: Any, *_: Any) -> Any:
+        leading = g.op("Gather", g.op("Shape", x), g.op("Constant", value_t=torch.tensor([0, 1])))
+        shape = g.op("Concat", leading, g.op("Cast", size, to_i=_INT64), axis_i=0)
+        return _antialiased(g, x, shape, mode_s="cubic", cubic_coeff_a_f=-0.5)
+
+    torch.onnx.register_custom_op_symbolic(name := "aten::_upsample_bicubic2d_aa", bicubic, opset)
+    try:
+        yield
+    finally:
+        torch.onnx.unregister_custom_op_symbolic(name, opset)
 
 
 def _regions(boxes: list[Boxes]) -> Tensor:

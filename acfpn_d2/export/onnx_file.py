@@ -23,7 +23,7 @@ from ..inference import Predictor
 from ..modeling.detectors import head_setting
 from ..paths import atomic_write
 from .comparison import as_input, compare, threshold_with_detections
-from .graph import DetectorGraph
+from .graph import DetectorGraph, exporting_bicubic
 
 OPSET = 18  # RoiAlign has half-pixel coordinates since 16, and Resize antialiasing since 18
 _CHECKED_SHAPES = ((1.0, 0.73), (0.59, 1.0))  # shares of the image's width and height
@@ -114,7 +114,12 @@ def _trace(graph: DetectorGraph, photo: Image.Image, threshold: float) -> bytes:
     free = {name: {0: "detections"} for name in graph.results}
     for name in graph.output_names[len(free) :]:
         free[name] = {2: f"{name}_height", 3: f"{name}_width"}
-    with io.BytesIO() as buffer, torch.no_grad(), warnings.catch_warnings():
+    with (
+        io.BytesIO() as buffer,
+        torch.no_grad(),
+        warnings.catch_warnings(),
+        exporting_bicubic(OPSET),
+    ):
         warnings.simplefilter("ignore")  # of branches on shapes, which the comparison is there for
         torch.onnx.export(
             graph,

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.layers import paste_masks_in_image
+from detectron2.layers.mask_ops import _do_paste_mask
 from detectron2.modeling import GeneralizedRCNN, PanopticFPN, detector_postprocess
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.memory import retry_if_cuda_oom
 from torch import Tensor, nn
 
-_MASK_BYTES_AT_ONCE = 2**27
+from ..data.masks import patch_as_rle
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,11 @@ class Detections:
         return Instances(self.size, pred_boxes=Boxes(self.boxes), **fields).to("cpu")
 
     def rows(self, image_id: Any) -> Iterator[dict[str, Any]]:
-        """COCO results, with class indices for ids. A large image's masks are pasted one by one."""
-        step = max(_MASK_BYTES_AT_ONCE // (self.size[0] * self.size[1]), 1)
-        for some in torch.arange(len(self), device=self.scores.device).split(step):
-            yield from instances_to_coco_json(self[some].instances(), image_id)
+        """COCO results, with class indices for ids. Each mask is pasted over its own box alone."""
+        rows = instances_to_coco_json(replace(self, masks=None).instances(), image_id)
+        if self.masks is not None:
+            for row, mask, box in zip(rows, self.masks.cpu(), self.boxes.cpu(), strict=True):
+                patch, (down, across) = _do_paste_mask(mask[None, None], box[None], *self.size)
+                corner = int(down.start), int(across.start)
+                row["segmentation"] = patch_as_rle(patch[0].numpy() >= 0.5, corner, self.size)
+        yield from rows

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
-from detectron2.modeling import BACKBONE_REGISTRY, ResNet, build_resnet_backbone
+from detectron2.modeling import BACKBONE_REGISTRY, Backbone, ResNet, build_resnet_backbone
 from detectron2.modeling.backbone.fpn import LastLevelP6P7
 
 from ..config import assign, flatten, roles
@@ -20,6 +20,7 @@ from .detnet import DetNet
 from .fast import speed_up
 from .panet import BottomUpPath
 from .pyramid import Pyramid
+from .timm_network import TimmNetwork
 
 _P = TypeVar("_P", bound=Pyramid)
 
@@ -39,6 +40,18 @@ def _registered(build: Callable[[CfgNode, ShapeSpec], _P]) -> Callable[[CfgNode,
 def build_resnet_acfpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ACFPN:
     """A ResNet under an AC-FPN, from ``MODEL.RESNETS``, ``MODEL.FPN`` and ``MODEL.ACFPN``."""
     return _acfpn(cfg, _resnet(cfg, input_shape))
+
+
+@_registered
+def build_timm_acfpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> ACFPN:
+    """timm's network ``MODEL.TIMM.NAME`` under an AC-FPN."""
+    return _acfpn(cfg, _timm_network(cfg))
+
+
+@_registered
+def build_timm_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Pyramid:
+    """timm's network ``MODEL.TIMM.NAME`` under a plain FPN."""
+    return _pyramid(cfg, _timm_network(cfg))
 
 
 @_registered
@@ -90,12 +103,17 @@ def _resnet(cfg: CfgNode, input_shape: ShapeSpec) -> ResNet:
     return resnet
 
 
+def _timm_network(cfg: CfgNode) -> TimmNetwork:
+    check_backbone_settings(cfg)
+    return TimmNetwork(cfg.MODEL.TIMM.NAME, cfg.MODEL.FPN.IN_FEATURES, cfg.MODEL.BACKBONE.FREEZE_AT)
+
+
 def _bottom_up_path(cfg: CfgNode) -> BottomUpPath:
     return BottomUpPath(cfg.MODEL.FPN.OUT_CHANNELS, len(cfg.MODEL.FPN.IN_FEATURES))
 
 
 def _pyramid(
-    cfg: CfgNode, bottom_up: ResNet, in_features: list[str] | None = None, **parts: Any
+    cfg: CfgNode, bottom_up: Backbone, in_features: list[str] | None = None, **parts: Any
 ) -> Pyramid:
     # Without these, so that a pyramid with no context can start a dilated AC-FPN.
     open_keys = ("MODEL.ACFPN.", "MODEL.RESNETS.RES5_DILATION")
@@ -116,7 +134,7 @@ def _keywords(section: CfgNode) -> dict[str, Any]:
     return {key.lower(): value for key, value in section.items()}
 
 
-def _acfpn(cfg: CfgNode, bottom_up: ResNet, **parts: Any) -> ACFPN:
+def _acfpn(cfg: CfgNode, bottom_up: Backbone, **parts: Any) -> ACFPN:
     fpn, cem, am = cfg.MODEL.FPN, cfg.MODEL.ACFPN.CEM, cfg.MODEL.ACFPN.AM
     c5_channels = bottom_up.output_shape()[fpn.IN_FEATURES[-1]].channels
     return ACFPN(

@@ -15,6 +15,7 @@ METHODS = (
     "channels_last",  # the backbone's convolutions
     "channels_last_rest",  # the context block, the heads, and whatever GroupNorm reads
     "folded_norm",
+    "depthwise_gradient",
     "split_concat",
     "narrow_conv",
     "sampled_table",

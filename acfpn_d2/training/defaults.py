@@ -1,6 +1,6 @@
 """detectron2's defaults suit COCO. On other data, those that the user left alone follow it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from detectron2.modeling import RetinaNet
@@ -8,34 +8,39 @@ from detectron2.modeling import RetinaNet
 from ..config import Draft, Origin
 from ..data.catalog import is_benchmark, registered_dataset, training_classes
 from ..modeling.detectors import is_a
-from ..modeling.growing_limits import ROOM
+from ..modeling.growing_limits import DETECTIONS, ROOM
 
 _ROOM = ROOM | {key.replace("_TEST", "_TRAIN"): n for key, n in ROOM.items() if ".RPN." in key}
 _FLIP, _FILTER = "INPUT.RANDOM_FLIP", "DATALOADER.FILTER_EMPTY_ANNOTATIONS"
 _CONTRAST = "INPUT.KEEP_CONTRAST"
 
 
-def fit_training(draft: Draft, resumed: Mapping[str, Any] | None) -> None:
-    """``resumed`` has the settings of the run that goes on. It keeps what it was fitted to."""
+def fit_training(draft: Draft, resumed: Mapping[str, Any] | None, has_recipe: bool) -> None:
+    """
+    Args:
+        resumed: the settings of the run that goes on. It keeps what it was fitted to.
+        has_recipe: the proposals have been fitted, more tightly than they would be here.
+    """
     cfg = draft.cfg
     if resumed:
-        keys = (_FLIP, _FILTER, _CONTRAST, *_ROOM)
+        keys = [_FLIP, _FILTER, _CONTRAST, *_ROOM]
         _fit(draft, {key: resumed[key] for key in keys if key in resumed}, why="")
     elif not all(map(is_benchmark, cfg.DATASETS.TRAIN)):
         _fit(draft, {_CONTRAST: True}, why="")  # an old checkpoint's config has the old rule
         _fit(draft, {_FILTER: False}, "Images without objects teach the background")
         if len(training_classes(cfg)) > 1:
             _fit(draft, {_FLIP: "none"}, "One class may be another's mirror image")
-        fit_limits(draft, (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST))
+        keys = [DETECTIONS] if has_recipe else list(_ROOM)
+        fit_limits(draft, (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST), keys)
     draft.put({"DATASETS.FIT_DEFAULTS": False}, Origin.RUN)  # a stored config is final
 
 
-def fit_limits(draft: Draft, names: Iterable[str]) -> None:
+def fit_limits(draft: Draft, names: Iterable[str], keys: Container[str] = _ROOM) -> None:
     """Room for every object of the fullest image, among the proposals and the detections."""
     datasets = filter(None, (registered_dataset(n) for n in names if not is_benchmark(n)))
     most = max((len(photo.annotations) for one in datasets for photo in one.photos), default=0)
     other_family = "MODEL.RPN." if is_a(draft.cfg, RetinaNet) else "MODEL.RETINANET."
-    limits = {k: v for k, v in draft.values().items() if k in _ROOM and other_family not in k}
+    limits = {k: v for k, v in draft.values().items() if k in keys and other_family not in k}
     if most > min(limits.values()):
         raised = {key: max(limit, most * _ROOM[key]) for key, limit in limits.items()}
         _fit(draft, raised, f"For up to {most:,} objects in an image")

@@ -79,6 +79,10 @@ class EvaluateAndKeepBest(hooks.EvalHook):
         )
         self._best: float | None = None
 
+    def after_step(self) -> None:
+        self._period = self.trainer.cfg.TEST.EVAL_PERIOD  # a budget sets it as the run goes
+        super().after_step()
+
     def after_train(self) -> None:
         if self.trainer.iter >= self.trainer.max_iter:  # not after a failure in the last step
             super().after_train()

@@ -2,23 +2,29 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from time import monotonic
 
 from detectron2.config import CfgNode
 
-from ..checkpoint import Weights, read_weights
+from ..checkpoint import Weights
 from ..checkpoint.adoption import adopt
+from ..checkpoint.timm_weights import NETWORK, require_own_keys, starting_weights
 from ..config import Draft, Origin, roles
 from ..data import splits
 from ..data.catalog import Provenance, classes_of, model_classes, provenance, training_classes
 from ..data.classes import Classes
 from ..data.samples import training_records
+from ..data.window import zooms
 from ..errors import InputError
 from ..modeling.detectors import head_key, head_setting
 from ..modeling.runnable import make_runnable
+from ..modeling.timm_network import uses_timm
 from ..paths import absolute
-from . import defaults, schedule
-from .request import Request, config_from_weights, open_config, weights_to_score
+from . import defaults, optimizer, schedule
+from .choice import choose_network, choose_task
+from .recipe import fit_recipe, note_unchanged
+from .request import Request, find_missing_config, open_config, weights_to_score
 from .resume import changes_on_resume
 from .run_folder import RunFolder, Stamp
 
@@ -35,6 +41,7 @@ class Plan:
         weights: those to score, to start from or, if ``first_step`` is not 0, to resume.
         changes: how the run differs from the one that it resumes, in words.
         checkpoints: those that ``OUTPUT_DIR`` held.
+        started: the request's.
     """
 
     cfg: CfgNode
@@ -44,6 +51,7 @@ class Plan:
     first_step: int = 0
     changes: Sequence[str] = ()
     checkpoints: frozenset[Stamp] = frozenset()
+    started: float = field(default_factory=monotonic)
 
 
 def resolve(request: Request) -> Plan:
@@ -53,11 +61,13 @@ def resolve(request: Request) -> Plan:
         InputError: if the run can't be carried out as it was asked for.
     """
     draft = open_config(request)
-    return _plan_scoring(draft, request) if request.eval_only else _plan_training(draft, request)
+    plan = _plan_scoring(draft, request) if request.eval_only else _plan_training(draft, request)
+    return replace(plan, started=request.started)
 
 
 def _plan_training(draft: Draft, request: Request) -> Plan:
-    start = None if draft.has_config else config_from_weights(draft, request)
+    had_config = draft.has_config
+    start = None if had_config else find_missing_config(draft, request)
     draft.put_typed(request.typed)
     cfg, folder = draft.cfg, _settle_folder(draft)
     if request.cluster:
@@ -68,26 +78,42 @@ def _plan_training(draft: Draft, request: Request) -> Plan:
         folder.require_unused()
     checkpoints, latest = folder.checkpoints(), folder.latest()
 
+    note_unchanged(draft)
     make_runnable(draft, latest.settings if latest else {})
     if cfg.SOLVER.AMP.ENABLED and not cfg.MODEL.DEVICE.startswith("cuda"):
         raise InputError("SOLVER.AMP.ENABLED needs a GPU. On the CPU, use MODEL.PRECISION reduced.")
+    require_own_keys(draft)
+    optimizer.check(cfg)
+    zooms(cfg)
+    schedule.keep_budget(draft, latest)
+    schedule.require_one_length(draft, request.epochs)
     schedule.fit_to_batch(draft, request.world_size, request.epochs)
 
     weights = latest or start
     names = _open_training_data(draft, request, weights.datasets if weights else {})
+    if not had_config and start is None:
+        choose_task(draft)
+        choose_network(draft)
+    _check_training_data(cfg)
     if weights is None and cfg.MODEL.WEIGHTS:
-        weights = read_weights(cfg.MODEL.WEIGHTS)
+        weights = starting_weights(draft)
     if weights:
         draft.require(roles.having(weights.settings, roles.CONVENTION), "The weights need")
+        if uses_timm(cfg) and (network := weights.settings.get(NETWORK)):
+            draft.suggest({NETWORK: network}, "The weights need", up_to=Origin.SHIPPED)
     classes = _settle_classes(draft, weights.classes if weights else Classes())
+    has_recipe, has_length = cfg.DATASETS.FIT_RECIPE, bool(request.epochs or cfg.SOLVER.MINUTES)
+    fit_recipe(draft, weights, latest is not None, has_length)
     if latest is None and cfg.DATASETS.FIT_DEFAULTS:
         for name in cfg.DATASETS.TRAIN:
             splits.check_object_sizes(cfg, name)
-    defaults.fit_training(draft, latest.settings if latest else None)
+    defaults.fit_training(draft, latest.settings if latest else None, has_recipe)
     datasets = _checked_datasets(cfg, names, classes)
     splits.report_overlap(cfg)
 
-    if request.epochs is None:
+    if cfg.SOLVER.MINUTES:
+        schedule.leave_to_budget(draft, latest)
+    elif request.epochs is None:
         schedule.fit_to_length(draft)
     else:
         schedule.fit_to_epochs(draft, request.epochs, len(training_records(cfg)))
@@ -138,12 +164,14 @@ def _open_training_data(
         # COCO's validation set, or an earlier run's, has no bearing on the user's own data.
         others = {"DATASETS.TEST": [], "DATASETS.TEST_IMAGES": ""}
         draft.suggest(others, why="", up_to=Origin.CHECKPOINT)
-    names = splits.open_datasets(cfg, True, earlier)
+    return splits.open_datasets(cfg, True, earlier)
+
+
+def _check_training_data(cfg: CfgNode) -> None:
     for name in cfg.DATASETS.TRAIN:
         splits.check_train_set(cfg, name)
     if not cfg.DATASETS.TEST:
         logger.info("There is no validation data, so the model will not be scored.")
-    return names
 
 
 def _settle_classes(draft: Draft, trained: Classes) -> Classes:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -11,10 +12,12 @@ from detectron2.utils import comm
 
 from ..checkpoint import Weights, read_weights
 from ..checkpoint.adoption import declare_stored_keys
+from ..checkpoint.timm_weights import is_timms
 from ..config import Config, Draft, Origin, roles
 from ..config.values import parse
 from ..errors import InputError
 from ..paths import absolute
+from .choice import asked_for, choose_model
 from .launch import Cluster
 from .run_folder import CONFIG, RunFolder
 
@@ -31,6 +34,7 @@ class Request:
     Attributes:
         typed: the settings that the pairs and the flags give, as text or as values.
         cluster: the processes to start. None: this is one of them.
+        started: when it was asked for, by ``time.monotonic``. A budget counts from here.
     """
 
     config: Config = ""
@@ -40,6 +44,7 @@ class Request:
     resume: bool = False
     epochs: float | None = None
     cluster: Cluster | None = None
+    started: float = field(default_factory=monotonic)
 
     @property
     def world_size(self) -> int:
@@ -57,16 +62,28 @@ def open_config(request: Request) -> Draft:
     return Draft(request.config, request.imports)
 
 
-def config_from_weights(draft: Draft, request: Request) -> Weights:
-    """To train with no config: that of the checkpoint in ``MODEL.WEIGHTS`` serves."""
+def find_missing_config(draft: Draft, request: Request) -> Weights | None:
+    """To train with no config: that of the checkpoint in ``MODEL.WEIGHTS``, or a shipped one.
+
+    Returns:
+        The checkpoint, if its config was taken.
+    """
     source = _setting(draft, request, "MODEL.WEIGHTS")
-    weights = read_weights(source) if source else None
+    weights = read_weights(source) if source and not is_timms(source) else None
     if weights is None or not weights.is_ours:
-        nothing = f"{_setting(draft, request, 'OUTPUT_DIR')} has no run to resume. "
-        raise InputError(
-            f"{nothing if request.resume else ''}Give --config-file, such as mask_rcnn_acfpn_R50, "
-            "or give MODEL.WEIGHTS one of our checkpoints, which hold their config."
-        )
+        if "DATASETS.TRAIN" not in request.typed:
+            nothing = f"{_setting(draft, request, 'OUTPUT_DIR')} has no run to resume. "
+            raise InputError(
+                f"{nothing if request.resume else ''}Give --train-data a COCO JSON file, or give "
+                "--config-file, such as mask_rcnn_acfpn_R50."
+            )
+        if weights and not asked_for(request.typed):
+            raise InputError(
+                f"{source} holds no config, as our own checkpoints do. Give its network with "
+                "--config-file, such as mask_rcnn_acfpn_R50, or with MODEL.TIMM.NAME."
+            )
+        choose_model(draft, request.typed)
+        return None
     declare_stored_keys(draft, weights)
     own = roles.having(weights.settings, *_NOT_PASSED_ON)
     draft.put({k: v for k, v in weights.settings.items() if k not in own}, Origin.CHECKPOINT)

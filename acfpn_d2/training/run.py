@@ -99,8 +99,9 @@ def _train(plan: Plan, resume: bool) -> dict[str, Any]:
         trainer = Trainer(plan)
         trainer.resume_or_load(resume)
     solver, folder = plan.cfg.SOLVER, trainer.checkpointer.folder
+    length = f"{solver.MINUTES:g} minutes, in" if solver.MINUTES else f"{solver.MAX_ITER:,}"
     logger.info(
-        f"Training for {solver.MAX_ITER:,} steps of {solver.IMS_PER_BATCH} images at rate "
+        f"Training for {length} steps of {solver.IMS_PER_BATCH} images at rate "
         f"{solver.BASE_LR:g}. The full log is {folder.path / 'log.txt'}"
     )
     results = trainer.train()

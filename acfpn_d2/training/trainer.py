@@ -4,7 +4,7 @@ import logging
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,11 +20,14 @@ from detectron2.engine import (
     SimpleTrainer,
     TrainerBase,
     create_ddp_model,
+    default_writers,
     hooks,
 )
 from detectron2.evaluation import DatasetEvaluator, verify_results
 from detectron2.modeling import GeneralizedRCNN, GeneralizedRCNNWithTTA
+from detectron2.solver import LRMultiplier
 from detectron2.utils import comm
+from detectron2.utils.events import EventStorage, EventWriter
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -37,13 +40,16 @@ from ..data.splits import short_name
 from ..errors import InputError
 from ..evaluation.evaluator import Evaluator, WithSmallMasks, results_dir, results_table
 from ..logs import log_to_console_by_default
+from ..modeling.acfpn import ACFPN
 from ..modeling.detectors import ACFPNRCNN
 from ..modeling.growing_limits import ROOM, growing_limits
-from ..modeling.methods import Methods
 from ..modeling.precision import reduced_dtype
+from ..modeling.timm_network import uses_timm
 from ..signals import StopRequest, handling_stop_signals
+from .budget import KeepTime
 from .checkpointer import Checkpointer
 from .hooks import EvaluateAndKeepBest, SaveAndStop
+from .optimizer import build_optimizer
 from .plan import Plan, resolve
 from .progress_plot import plot_progress
 from .request import Request
@@ -114,6 +120,7 @@ class Trainer(DefaultTrainer):
         self.results: dict[str, Any] = {}
         self._resumed_among: frozenset[Stamp] = frozenset()
         self._stop = StopRequest()
+        self._clock = KeepTime(plan.started)
         self._saver = SaveAndStop(self._stop)
         self.register_hooks(self.build_hooks())
 
@@ -121,10 +128,17 @@ class Trainer(DefaultTrainer):
         built: list[HookBase] = []
         for hook in super().build_hooks():
             if isinstance(hook, hooks.EvalHook):
-                built += [self._saver, EvaluateAndKeepBest(self.cfg.TEST.EVAL_PERIOD, self._stop)]
+                scorer = EvaluateAndKeepBest(self.cfg.TEST.EVAL_PERIOD, self._stop)
+                built += [self._clock, self._saver, scorer]
             elif not isinstance(hook, hooks.PeriodicCheckpointer):
                 built.append(hook)
         return built
+
+    def build_writers(self) -> list[EventWriter]:
+        # A budget's length is not known yet, and the log's times to go would be wrong.
+        return default_writers(
+            self.cfg.OUTPUT_DIR, None if self.cfg.SOLVER.MINUTES else self.max_iter
+        )
 
     def resume_or_load(self, resume: bool = True) -> None:
         """Go on from ``OUTPUT_DIR``'s latest checkpoint if asked to, or load ``MODEL.WEIGHTS``."""
@@ -165,6 +179,21 @@ class Trainer(DefaultTrainer):
         fresh, saved = self._trainer.state_dict(), state["_trainer"]
         optimizer = {**fresh["optimizer"], "state": saved["optimizer"]["state"]}
         self._trainer.load_state_dict({**fresh, **saved, "optimizer": optimizer})
+        self._advance_scheduler()
+
+    def follow_schedule(self) -> None:
+        """After a step: go on under the schedule that the config has now."""
+        self.max_iter = self.cfg.SOLVER.MAX_ITER
+        for group in self.optimizer.param_groups:
+            group["lr"] = group.get("initial_lr", group["lr"])
+        self.scheduler = self.build_lr_scheduler(self.cfg, self.optimizer)
+        self._advance_scheduler()
+        if isinstance(backbone := getattr(self.checkpointer.model, "backbone", None), ACFPN):
+            backbone.ramp_steps = max(self.cfg.SOLVER.WARMUP_ITERS, 1)
+
+    def _advance_scheduler(self) -> None:
+        if isinstance(self.scheduler, LRMultiplier):  # its rate depends on the step alone
+            self.scheduler.last_epoch = self.iter
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             for _ in range(self.scheduler.last_epoch, self.iter + 1):
@@ -183,7 +212,7 @@ class Trainer(DefaultTrainer):
                 self._claim_folder()
             stack.enter_context(handling_stop_signals(self._stop))
             try:
-                TrainerBase.train(self, self.start_iter, self.max_iter)
+                self._take_steps()
             except FloatingPointError as error:
                 raise InputError(self._divergence_advice()) from error
             except Exception:
@@ -201,6 +230,23 @@ class Trainer(DefaultTrainer):
             verify_results(self.cfg, self.results)
         return self.results
 
+    def _take_steps(self) -> None:
+        """``TrainerBase.train``, to an end that may move."""
+        self.iter = self.start_iter
+        with EventStorage(self.start_iter) as self.storage:
+            try:
+                self.before_train()
+                while self.iter < self.max_iter:
+                    self.before_step()
+                    self.run_step()
+                    self.after_step()
+                    self.iter += 1
+            except Exception:
+                logger.debug("Exception during training:", exc_info=True)
+                raise
+            finally:
+                self.after_train()
+
     def _say_where_saved(self, cause: str) -> None:
         if latest := self.checkpointer.folder.latest():
             saved = f"Stopped after step {latest.steps_done}, saved as {latest.source}"
@@ -216,7 +262,10 @@ class Trainer(DefaultTrainer):
 
     def _divergence_advice(self) -> str:
         latest = self.checkpointer.folder.latest()
-        frozen_noise = not self.cfg.MODEL.WEIGHTS and self.cfg.MODEL.RESNETS.NORM == "FrozenBN"
+        model = self.cfg.MODEL
+        frozen_noise = (
+            not (model.WEIGHTS or uses_timm(self.cfg)) and model.RESNETS.NORM == "FrozenBN"
+        )
         advice = (
             "Random weights can't train under FrozenBN: give MODEL.WEIGHTS, or set "
             "MODEL.RESNETS.NORM BN and MODEL.BACKBONE.FREEZE_AT 0."
@@ -230,12 +279,7 @@ class Trainer(DefaultTrainer):
 
     @classmethod
     def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
-        optimizer = super().build_optimizer(cfg, model)
-        methods = Methods.parse(cfg.MODEL.get("SPEED_UPS", "auto"))
-        if methods.use("fused_sgd", next(model.parameters())):  # one pass over them, not five
-            for group in optimizer.param_groups:
-                group.update(fused=True, foreach=False)
-        return optimizer
+        return build_optimizer(cfg, model)
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Any:
@@ -253,21 +297,31 @@ class Trainer(DefaultTrainer):
     ) -> DatasetEvaluator:
         return Evaluator(cfg, dataset_name, output_folder or results_dir(cfg, dataset_name))
 
+    @staticmethod
+    @contextmanager
+    def scoring(cfg: CfgNode, model: nn.Module, evaluators: list[Any]) -> Iterator[nn.Module]:
+        """The model as it is run for these evaluators."""
+        detector = model.module if isinstance(model, DistributedDataParallel) else model
+        # Other people's evaluators and detectors may need the outputs of a plain call.
+        all_ours = all(type(one) is Evaluator for one in evaluators)
+        if all_ours and type(detector) in (ACFPNRCNN, GeneralizedRCNN):
+            model = WithSmallMasks(detector)
+        has_benchmark = any(map(is_benchmark, cfg.DATASETS.TEST))
+        with growing_limits(
+            detector, ROOM if has_benchmark else cfg.TEST.get("FIXED_LIMITS", ROOM)
+        ):
+            yield model
+
     @classmethod
     def test(cls, cfg: CfgNode, model: nn.Module, evaluators: Any = None) -> dict[str, Any]:
         names = cfg.DATASETS.TEST
-        detector = model.module if isinstance(model, DistributedDataParallel) else model
-        if evaluators is None:
+        own_evaluators = evaluators is None
+        if own_evaluators:
             if comm.is_main_process() and Path(cfg.OUTPUT_DIR, SCORES).exists():
                 set_aside(Path(cfg.OUTPUT_DIR))
             evaluators = [cls.build_evaluator(cfg, name) for name in names]
-            # Other people's evaluators and detectors may need the outputs of a plain call.
-            all_ours = all(type(one) is Evaluator for one in evaluators)
-            if all_ours and type(detector) in (ACFPNRCNN, GeneralizedRCNN):
-                model = WithSmallMasks(detector)
-        fixed = ROOM if any(map(is_benchmark, names)) else cfg.TEST.get("FIXED_LIMITS", ROOM)
-        with growing_limits(detector, fixed):
-            results = super().test(cfg, model, evaluators)
+        with cls.scoring(cfg, model, evaluators if own_evaluators else [None]) as scored:
+            results = super().test(cfg, scored, evaluators)
         augmented = isinstance(model, GeneralizedRCNNWithTTA)
         for name, scores in ({names[0]: results} if len(names) == 1 else results).items():
             if scores and "bbox" in scores:

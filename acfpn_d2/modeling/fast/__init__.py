@@ -9,7 +9,8 @@ from torch import nn
 
 from ..methods import NONE, Methods, Switched
 from ..pyramid import Pyramid
-from .layers import ChannelsLastConv2d, FoldedConv2d, SparseROIAlign
+from ..timm_network import TimmNetwork
+from .layers import ChannelsLastConv2d, DepthwiseConv2d, FoldedConv2d, SparseROIAlign
 from .matching import BlockMatchingRPN
 from .rpn_head import SparseGradientRPNHead
 
@@ -44,6 +45,9 @@ def speed_up(model: _Model, speed_ups: str = "auto") -> _Model:
     if methods != NONE:
         for part in filter(_is_known, [*trunk, *rest, *heads]):
             _use_twins(part)
+        for network in (part for part in trunk if isinstance(part, TimmNetwork)):
+            for conv in filter(DepthwiseConv2d.suits, network.modules()):
+                conv.__class__ = DepthwiseConv2d
     for module in model.modules():
         if isinstance(module, Switched):
             module.methods = methods

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from detectron2 import layers
 from torch import Tensor, nn
 
-from ...ops import channels_last_conv, recording, sparse_roi_align
+from ...ops import channels_last_conv, depthwise_conv, recording, sparse_roi_align
 from ..methods import Switched
 
 
@@ -45,6 +46,23 @@ class FoldedConv2d(layers.Conv2d, ChannelsLastConv2d):
         # A small map has fewer values to scale than the weights have.
         x = self._conv_forward(x, self.weight, None)
         return x.mul_(scale.view(-1, 1, 1)).add_(shift.view(-1, 1, 1))
+
+
+class DepthwiseConv2d(nn.Conv2d, Switched):
+    @staticmethod
+    def suits(conv: nn.Module) -> bool:
+        if type(conv) is not nn.Conv2d or conv.padding_mode != "zeros":
+            return False
+        reach = conv.kernel_size[0] // 2
+        geometry = (conv.kernel_size, conv.padding, conv.stride, conv.dilation)
+        keeps_size = geometry == ((2 * reach + 1,) * 2, (reach, reach), (1, 1), (1, 1))
+        return keeps_size and reach > 1 and conv.groups == conv.in_channels == conv.out_channels
+
+    def forward(self, x: Tensor) -> Tensor:
+        learning = self.weight.requires_grad and torch.is_grad_enabled() and not recording()
+        if learning and self.methods.use("depthwise_gradient", x):
+            return depthwise_conv(x, self.weight, self.bias)
+        return super().forward(x)
 
 
 class SparseROIAlign(layers.ROIAlign, Switched):

@@ -14,21 +14,33 @@ from torch import Tensor
 from ..methods import Switched
 
 _PAIRS_AT_ONCE = 2**23
+_PAIRS_IN_CACHE = 2**18
 
 
 def is_crowded(anchors: list[Boxes], truths: list[Instances]) -> bool:
     return sum(map(len, anchors)) * max(map(len, truths)) > 4 * _PAIRS_AT_ONCE
 
 
+def _overlaps(objects: Tensor, anchors: Tensor) -> Tensor:
+    """``pairwise_iou``, to the bit. Its pairs of coordinates keep it from using vectors."""
+    left, top, right, bottom = objects.T[:, :, None]
+    lefts, tops, rights, bottoms = anchors.T.contiguous()
+    shared = torch.minimum(right, rights).sub_(torch.maximum(left, lefts)).clamp_(min=0)
+    shared *= torch.minimum(bottom, bottoms).sub_(torch.maximum(top, tops)).clamp_(min=0)
+    both = (right - left) * (bottom - top) + (rights - lefts) * (bottoms - tops)
+    return shared.div_(both.sub_(shared)).nan_to_num_(0)
+
+
 def match(matcher: Matcher, objects: Boxes, anchors: Boxes) -> tuple[Tensor, Tensor]:
     """``matcher(pairwise_iou(objects, anchors))``: each anchor's object, and its label."""
     if not len(objects):
         return matcher(pairwise_iou(objects, anchors))
-    blocks = [Boxes(b) for b in anchors.tensor.split(max(_PAIRS_AT_ONCE // len(objects), 1))]
+    pairs = _PAIRS_IN_CACHE if anchors.tensor.is_cpu else _PAIRS_AT_ONCE
+    blocks = anchors.tensor.split(max(pairs // len(objects), 256))
     by_threshold = Matcher(matcher.thresholds[1:-1], matcher.labels)
     matches, labels, bests = [], [], []
     for block in blocks:
-        overlaps = pairwise_iou(objects, block)
+        overlaps = _overlaps(objects.tensor, block)
         own_matches, own_labels = by_threshold(overlaps)
         matches.append(own_matches)
         labels.append(own_labels)
@@ -37,7 +49,7 @@ def match(matcher: Matcher, objects: Boxes, anchors: Boxes) -> tuple[Tensor, Ten
         best = torch.stack(bests).amax(dim=0)
         for block, own_labels, own_best in zip(blocks, labels, bests, strict=True):
             here = own_best == best
-            own_labels[(pairwise_iou(objects[here], block) == best[here, None]).any(dim=0)] = 1
+            own_labels[(_overlaps(objects.tensor[here], block) == best[here, None]).any(dim=0)] = 1
     return torch.cat(matches), torch.cat(labels)
 
 
@@ -46,9 +58,8 @@ class BlockMatchingRPN(RPN, Switched):
     def label_and_sample_anchors(
         self, anchors: list[Boxes], truths: list[Instances]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        if not (
-            is_crowded(anchors, truths) and self.methods.use("blocked_match", anchors[0].tensor)
-        ):
+        pays = anchors[0].tensor.is_cpu or is_crowded(anchors, truths)
+        if not (pays and self.methods.use("blocked_match", anchors[0].tensor)):
             return super().label_and_sample_anchors(anchors, truths)
         rpn: Any = self
         every, sampled, targets = Boxes.cat(anchors), [], []

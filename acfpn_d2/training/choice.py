@@ -1,0 +1,76 @@
+"""With no config: the model follows the device, and the task follows the labels."""
+
+import logging
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from detectron2.data import DatasetCatalog
+
+from ..checkpoint.timm_weights import NETWORK, PRETRAINED, is_timms
+from ..config import Draft, Origin
+from ..config.files import find_config
+from ..config.values import parse
+from ..data.dataset import LEFT_OUT_SHARE
+
+logger = logging.getLogger(__name__)
+
+# With less time than this for each image, a CPU gets further with a network of a third the size.
+_QUICK_NETWORK, _SECONDS_PER_IMAGE, _MOST_IMAGES = "convnext_pico.d1_in1k", 4, 500
+_MASKS = "MODEL.MASK_ON"
+
+
+def asked_for(typed: Mapping[str, Any]) -> str | None:
+    """The kind of model that the typed settings only make sense for."""
+    if any(key.startswith("MODEL.RESNETS.") for key in typed):
+        return "small"
+    names_network = NETWORK in typed or is_timms(str(typed.get("MODEL.WEIGHTS")))
+    return "timm" if names_network else None
+
+
+def choose_model(draft: Draft, typed: Mapping[str, Any]) -> None:
+    """Read a shipped config into the empty ``draft``, with no masks until the labels are known."""
+    known = draft.values()
+    device = parse("MODEL.DEVICE", typed.get("MODEL.DEVICE", known["MODEL.DEVICE"]), known)
+    on_gpu = device.startswith("cuda") and torch.cuda.is_available()
+    if kind := asked_for(typed):
+        why = "your settings"
+    elif on_gpu and "MODEL.WEIGHTS" not in typed:
+        kind, why = "coco", "the GPU"
+    elif find_spec("timm"):
+        kind, why = "timm", "the GPU" if on_gpu else "the CPU"
+    else:
+        kind, why = "small", "want of timm, whose networks are more accurate (pip install timm)"
+    draft.read(find_config(f"finetune/mask_rcnn_{kind}"))
+    # The default folder is where --resume looks.
+    draft.put({"OUTPUT_DIR": known["OUTPUT_DIR"], _MASKS: False}, Origin.SHIPPED)
+    logger.info(f"The config is finetune/mask_rcnn_{kind}, for {why}")
+
+
+def choose_network(draft: Draft) -> None:
+    cfg, minutes = draft.cfg, draft.cfg.SOLVER.MINUTES
+    if minutes and cfg.MODEL.DEVICE == "cpu" and cfg.MODEL.WEIGHTS == PRETRAINED:
+        images = sum(len(DatasetCatalog.get(name)) for name in cfg.DATASETS.TRAIN)
+        if 60 * minutes < _SECONDS_PER_IMAGE * min(images, _MOST_IMAGES):
+            why = f"For {images:,} images in {minutes:g} minutes"
+            draft.suggest({NETWORK: _QUICK_NETWORK}, why, up_to=Origin.SHIPPED)
+
+
+def choose_task(draft: Draft) -> None:
+    """Masks, if the training and the validation sets all have them."""
+    if draft.is_chosen(_MASKS):
+        return
+    for name in (*draft.cfg.DATASETS.TRAIN, *draft.cfg.DATASETS.TEST):
+        records = DatasetCatalog.get(name)
+        objects = [one for record in records for one in record.get("annotations", ())]
+        lacking = sum(not (one.get("segmentation") or one.get("iscrowd")) for one in objects)
+        if lacking > LEFT_OUT_SHARE * len(objects):
+            count = f"{lacking:,} of the {len(objects):,} objects in {name} have no usable mask"
+            logger.log(
+                logging.INFO if lacking == len(objects) else logging.WARNING,
+                f"The task is boxes alone, as {count}.",
+            )
+            return
+    draft.put({_MASKS: True}, Origin.SHIPPED)
+    logger.info("The task is boxes and masks, as the objects have both.")
