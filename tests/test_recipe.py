@@ -98,9 +98,9 @@ def test_a_programs_config_is_fitted_where_it_is_unchanged(fitted):
     cfg = get_config("finetune/faster_rcnn_small")
     by_name = fitted([(22, 22)], config="finetune/faster_rcnn_small")
     assert fitted([(22, 22)], config=cfg) == by_name
-    cfg.SOLVER.MAX_ITER, cfg.INPUT.MIN_SIZE_TEST = 1234, 288
+    cfg.SOLVER.MAX_ITER, cfg.INPUT.MIN_SIZE_TEST = 1234, 800
     changed = fitted([(22, 22)], config=cfg)
-    assert (changed["SOLVER.MAX_ITER"], changed["INPUT.MIN_SIZE_TRAIN"]) == (1234, [288])
+    assert (changed["SOLVER.MAX_ITER"], changed["INPUT.MIN_SIZE_TRAIN"]) == (1234, [800])
 
 
 def test_the_papers_configs_keep_the_papers_recipe(fitted):
@@ -165,6 +165,8 @@ def test_the_task_follows_the_labels(coco, tmp_path, warnings_logged):
     assert warnings_logged("boxes alone, as 1 of the 12 objects")
     with pytest.raises(InputError, match="no segmentation"):
         has_masks(part, part, **{"MODEL.MASK_ON": True})
+    coco.annotations = [one for one in coco.annotations if one["category_id"] == 2]  # the blocks
+    assert not has_masks(coco.save(), whole)
 
 
 def test_one_command_trains_and_its_config_repeats_it(coco, tmp_path, monkeypatch, capsys):

@@ -30,7 +30,7 @@ _COCO_FILE = re.compile(r"\d{12}\.jpg$")
 _BOX_ADVICE = "A bbox is [x, y, width, height] in pixels, from the object's top-left corner."
 _MASK_ADVICE = (
     "MODEL.MASK_ON needs a mask for each object. Add or mend the masks, or train on boxes with "
-    "--config-file faster_rcnn_acfpn_R50."
+    "MODEL.MASK_ON False."
 )
 
 

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _FIRST_ESTIMATE = 4  # steps. The first is slow, as the libraries choose their kernels
 _SCORED_TO_TIME = 12  # images, at most
-_MOST_OVERHEAD = 1 / 3  # of a budget, for the start-up and for the last evaluation each
+_MOST_FOR_START, _MOST_FOR_SCORING = 0.3, 0.6  # of a budget. Beyond these, the run goes over
 _PERIODIC_SHARE, _MOST_EVALUATIONS = 0.03, 4
 _SECONDS_BETWEEN_SAVES = 300
 
@@ -52,7 +52,7 @@ class KeepTime(HookBase):
     def before_train(self) -> None:
         self._budget = 60 * self.trainer.cfg.SOLVER.MINUTES
         if self._budget:  # a slow download must not leave no time for training
-            allowed = _MOST_OVERHEAD * max(self._budget - self._earlier, 0)
+            allowed = _MOST_FOR_START * max(self._budget - self._earlier, 0)
             self._started = max(self._started, monotonic() - allowed)
         self._step_times: deque[float] = deque(maxlen=100)
         self._scoring, self._time_scoring_at = 0.0, 0.0
@@ -87,7 +87,7 @@ class KeepTime(HookBase):
             self._time_scoring_at = 0.7 * self._budget if first else math.inf
             self._scoring = self._seconds_to_score()
         step, period = statistics.fmean(self._step_times), trainer.cfg.TEST.EVAL_PERIOD
-        kept_back = min(self._scoring, _MOST_OVERHEAD * self._budget)
+        kept_back = min(self._scoring, _MOST_FOR_SCORING * self._budget)
         left = self._budget - self._spent() - kept_back
         if period > 0:  # the periodic evaluations that are to come, this step's included
             to_first = -done % period * step

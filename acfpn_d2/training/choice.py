@@ -63,14 +63,23 @@ def choose_task(draft: Draft) -> None:
         return
     for name in (*draft.cfg.DATASETS.TRAIN, *draft.cfg.DATASETS.TEST):
         records = DatasetCatalog.get(name)
-        objects = [one for record in records for one in record.get("annotations", ())]
-        lacking = sum(not (one.get("segmentation") or one.get("iscrowd")) for one in objects)
-        if lacking > LEFT_OUT_SHARE * len(objects):
-            count = f"{lacking:,} of the {len(objects):,} objects in {name} have no usable mask"
+        objects = (one for record in records for one in record.get("annotations", ()))
+        masks = [one.get("segmentation") or None for one in objects if not one.get("iscrowd")]
+        # Some tools write each box as a polygon too.
+        lacking = len(masks) if all(map(_is_at_most_a_box, masks)) else masks.count(None)
+        if lacking > LEFT_OUT_SHARE * len(masks):
+            count = f"{lacking:,} of the {len(masks):,} objects in {name} have no outline"
             logger.log(
-                logging.INFO if lacking == len(objects) else logging.WARNING,
+                logging.INFO if lacking == len(masks) else logging.WARNING,
                 f"The task is boxes alone, as {count}.",
             )
             return
     draft.put({_MASKS: True}, Origin.SHIPPED)
     logger.info("The task is boxes and masks, as the objects have both.")
+
+
+def _is_at_most_a_box(mask: Any) -> bool:
+    if not mask or isinstance(mask, dict) or len(mask) > 1:
+        return not mask
+    xs, ys = mask[0][0::2], mask[0][1::2]
+    return len(set(xs)) == len(set(ys)) == 2 and len(set(zip(xs, ys, strict=True))) == 4

@@ -112,11 +112,15 @@ def fit_recipe(draft: Draft, weights: Weights | None, resumed: bool, has_length:
         if weights is None:
             norm = {} if uses_timm(cfg) else {_NORM: "BN"}
             _fit(draft, {**_FROM_SCRATCH, **norm}, "With no pretrained weights")
-        if not has_length and draft.origin(schedule.LENGTH) <= Origin.SHIPPED:
+        if not has_length and not _is_set(draft, schedule.LENGTH):
             images = len(objects.counts)
             epochs = max(round(300 / math.sqrt(images)), 6)
             schedule.fit_to_epochs(draft, epochs, images, up_to=Origin.SHIPPED)
     draft.put({"DATASETS.FIT_RECIPE": False}, Origin.RUN)  # a stored config is final
+
+
+def _is_set(draft: Draft, key: str) -> bool:
+    return draft.origin(key) > Origin.SHIPPED
 
 
 def _fit(draft: Draft, values: Mapping[str, Any], why: str = "") -> None:
@@ -129,7 +133,7 @@ def _keep(draft: Draft, stored: Mapping[str, Any], keys: list[str]) -> None:
 
 def _fit_size(draft: Draft, objects: _Objects) -> None:
     values = draft.values()
-    if chosen := [key for key in _SIZES if draft.is_chosen(key)]:  # one of the two sets both
+    if chosen := [key for key in _SIZES if _is_set(draft, key)]:  # one of the two sets both
         short, why = int(np.max(values[chosen[0]])), f"For {chosen[0]} {values[chosen[0]]}"
     else:
         span, least, most = _ON_CPU if draft.cfg.MODEL.DEVICE == "cpu" else _ON_GPU
@@ -165,11 +169,11 @@ def _fit_anchors(draft: Draft, objects: _Objects) -> None:
 def _chosen_level(draft: Draft) -> int | None:
     """The finest level, if one of the user's settings implies it."""
     values = draft.values()
-    named = [name[-1] for key in _LEVELS if draft.is_chosen(key) for name in values[key]]
+    named = [name[-1] for key in _LEVELS if _is_set(draft, key) for name in values[key]]
     if named:
         return int(min(named)) if min(named) in "2345" else None
     count = len(values[_ANCHORS])
-    return 7 - count if draft.is_chosen(_ANCHORS) and 2 <= count <= 5 else None
+    return 7 - count if _is_set(draft, _ANCHORS) and 2 <= count <= 5 else None
 
 
 def _fit_samples(draft: Draft, counts: np.ndarray) -> None:
