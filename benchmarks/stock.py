@@ -3,7 +3,8 @@
 python -m benchmarks.stock TRAIN VAL --size 320 --minutes 16 --output DIR
 
 The layers, the loader, the optimizer and the shape of the schedule are detectron2's. Only the
-training steps count towards the minutes. The scorer is that of `acfpn train`.
+training steps count towards the minutes. It is scored as `acfpn train` scores its fine-tuning
+models, in 16 bits where the CPU has them.
 """
 
 import argparse
@@ -82,7 +83,10 @@ def main(argv=None):
     unused = model.load_state_dict(weights.state, strict=False).unexpected_keys
     assert not unused, unused
     steps = train(cfg, model, 60 * args.minutes)
-    scores = Trainer.test(cfg, model)
+    assign(cfg, {"MODEL.META_ARCHITECTURE": "ACFPNRCNN", "MODEL.PRECISION": "reduced"})
+    scored = Trainer.build_model(cfg)
+    scored.load_state_dict(model.state_dict())
+    scores = Trainer.test(cfg, scored)
     found = {task: scores[task]["AP"] for task in ("bbox", "segm") if task in scores}
     print(json.dumps({"size": args.size, "minutes": args.minutes, "steps": steps, **found}))
 

@@ -19,10 +19,10 @@ BASELINE = "new_baselines/mask_rcnn_R_50_FPN_400ep_LSJ"
 def zoo(tmp_path_factory):
     """That network, with random weights and statistics, and its file as the zoo writes them."""
     torch.manual_seed(0)
-    folder = next(
-        f for f in (PACKAGE / "model_zoo/configs", PACKAGE.parent / "configs") if f.is_dir()
-    )
-    lazy = LazyConfig.load(str(folder / f"{BASELINE}.py")).model
+    folders = [f for f in (PACKAGE / "model_zoo/configs", PACKAGE.parent / "configs") if f.is_dir()]
+    if not folders:
+        pytest.skip("this detectron2 came without its configs")
+    lazy = LazyConfig.load(str(folders[0] / f"{BASELINE}.py")).model
     lazy.roi_heads.box_predictor.test_score_thresh = 0.0
     model = instantiate(lazy).eval()
     for name, tensor in model.state_dict().items():

@@ -52,7 +52,8 @@ def test_the_examples_on_extending_run(coco, tmp_path, monkeypatch):
 @pytest.fixture
 def trained(coco, monkeypatch):
     """The working folder that the pages on prediction assume."""
-    shutil.copytree(ROOT / "tests/stored/format_1", coco.folder / "output/mine")
+    for run in ("output", "output/mine"):
+        shutil.copytree(ROOT / "tests/stored/format_1", coco.folder / run)
     shutil.copy(coco.image(1), coco.folder / "photo.jpg")
     monkeypatch.chdir(coco.folder)
 
@@ -86,7 +87,8 @@ def test_the_pages_links_lead_somewhere():
             assert target.exists(), (page, file)
             if anchor:
                 headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
-                assert anchor in [heading.replace(" ", "-") for heading in headings], (page, anchor)
+                anchors = [heading.replace(" ", "-").replace("'", "") for heading in headings]
+                assert anchor in anchors, (page, anchor)
 
 
 def test_every_model_setting_is_documented():

@@ -13,7 +13,7 @@ from torch import Tensor
 class LeanCascadeROIHeads(CascadeROIHeads):
     """``CascadeROIHeads``, with the same arguments, parameters and predictions.
 
-    A region costs the mask head twenty times what it costs a box head, and an object's regions
+    A region costs the mask head far more than it costs the box heads, and an object's regions
     all teach the same mask.
 
     Args:

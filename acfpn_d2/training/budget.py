@@ -124,12 +124,13 @@ class KeepTime(HookBase):
 
     def _seconds_to_score(self) -> float:
         """From each test set's first images."""
-        trainer, cfg, total = self.trainer, self.trainer.cfg, 0.0
+        trainer, cfg, total = self.trainer, self.trainer.cfg.clone(), 0.0
         detector = trainer.checkpointer.model
         for name in cfg.DATASETS.TEST:
             loader, times = trainer.build_test_loader(cfg, name), list[float]()
             with tempfile.TemporaryDirectory() as scratch:
-                evaluator = trainer.build_evaluator(cfg, name, scratch)
+                assign(cfg, {"OUTPUT_DIR": scratch})
+                evaluator = trainer.build_evaluator(cfg, name)
                 evaluator.reset()
                 with (
                     trainer.scoring(cfg, detector, [evaluator]) as model,

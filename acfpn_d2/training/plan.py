@@ -84,7 +84,7 @@ def _plan_training(draft: Draft, request: Request) -> Plan:
         raise InputError("SOLVER.AMP.ENABLED needs a GPU. On the CPU, use MODEL.PRECISION reduced.")
     require_own_keys(draft)
     optimizer.check(cfg)
-    zooms(cfg)
+    zooms(cfg)  # it refuses a bad value
     schedule.keep_budget(draft, latest)
     schedule.require_one_length(draft, request.epochs)
     schedule.fit_to_batch(draft, request.world_size, request.epochs)
