@@ -70,8 +70,15 @@ def am(module, context, c5):
     value = None if module.value is None else module.value(context)
     for gate, source in ((module.cxam, context), (module.cnam, c5)):
         if gate is not None:
-            out = out + attention_gate(gate.query(source), gate.key(source), gate.pooling) * value
-    return out
+            query, key = gate.query(source), gate.key(source)
+            if gate.affinity == "cosine":
+                query, key = 6 * _unit(query), _unit(key - F.adaptive_avg_pool2d(key, 1))
+            out = out + attention_gate(query, key, gate.pooling) * value
+    return out if module.strength == 1 else module.strength * out
+
+
+def _unit(x):
+    return x / torch.sqrt((x * x).sum(dim=1, keepdim=True) + 1e-4)
 
 
 def pyramid(backbone, images, dilated, fuse_type="sum"):

@@ -5,3 +5,5 @@ MODEL:
     NAME: build_resnet_acfpn_backbone
   RESNETS:
     RES5_DILATION: 2
+SOLVER:
+  GATE_MULTIPLIER: 0.01  # at the full rate, the gates close or saturate in the first steps

@@ -202,7 +202,7 @@ def assert_same_values_and_gradients(actual, expected, inputs, **tolerance):
 
 
 def randomise(module):
-    """Non-zero offsets and biases, and gates away from one half."""
+    """Non-zero offsets, values and biases, and gates away from one half."""
     for name, parameter in module.named_parameters():
         if parameter.ndim == 1:
             parameter.data += 0.3 * torch.randn_like(parameter)
@@ -210,4 +210,7 @@ def randomise(module):
             parameter.data.normal_(
                 std=(3 if "offset" in name else 0.5) * parameter[0].numel() ** -0.5
             )
+        elif name.endswith("value.weight"):
+            own = torch.Generator().manual_seed(0)
+            parameter.data.normal_(std=len(parameter) ** -0.5, generator=own)
     return module

@@ -30,6 +30,7 @@ def test_each_detector_has_the_papers_recipe_and_differs_from_its_baseline_in_th
     cfg = tiny_config(file=ROOT / f"configs/{detector}_acfpn_R{depth}.yaml")
     baseline = tiny_config(file=ROOT / f"configs/baselines/{detector}_fpn_R{depth}.yaml")
     assert set(changes(cfg, baseline)) == {
+        "SOLVER.GATE_MULTIPLIER",
         "MODEL.BACKBONE.NAME",
         "MODEL.META_ARCHITECTURE",
         "MODEL.RESNETS.RES5_DILATION",

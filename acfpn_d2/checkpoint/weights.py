@@ -15,7 +15,7 @@ from ..data.catalog import Provenance, classes_of
 from ..data.classes import Classes
 from ..errors import InputError
 from ..modeling.growing_limits import DETECTIONS
-from ..modeling.settings import decode_settings
+from ..modeling.settings import BEYOND_THE_PAPER, decode_settings
 
 FORMAT_VERSION = 1
 
@@ -38,7 +38,9 @@ def _with_newer_keys(settings: dict[str, Any]) -> dict[str, Any]:
     """As they held for a checkpoint from before the release that added them."""
     fixed = [] if settings[DETECTIONS] == 100 else [DETECTIONS]
     solver = {"SOLVER.OPTIMIZER": "SGD", "SOLVER.BACKBONE_MULTIPLIER": 1.0, "SOLVER.MINUTES": 0.0}
-    return {"INPUT.KEEP_CONTRAST": False, "TEST.FIXED_LIMITS": fixed, **solver, **settings}
+    solver["SOLVER.GATE_MULTIPLIER"] = 1.0
+    data = {"INPUT.KEEP_CONTRAST": False, "DATASETS.VAL_SPLIT": 0.0}
+    return {"TEST.FIXED_LIMITS": fixed, **BEYOND_THE_PAPER, **data, **solver, **settings}
 
 
 def non_finite(state: Mapping[str, Tensor]) -> list[str]:

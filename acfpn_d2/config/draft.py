@@ -112,7 +112,7 @@ class Draft:
         """Change those values whose origin is ``up_to`` at most. With a ``why``, say so."""
         news = {key: v for key, v in self._news(values).items() if self.origin(key) <= up_to}
         assign(self.cfg, news)
-        news.pop("MODEL.CLASS_NAMES", None)  # too long for a line
+        news = {key: v for key, v in news.items() if not key.endswith("_NAMES")}  # too long
         if news and why:
             logger.info(f"{why}: {describe(news)}")
 

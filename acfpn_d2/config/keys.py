@@ -22,6 +22,8 @@ def add_acfpn_config(cfg: CfgNode) -> None:
     am.CXAM_CHANNELS = 128  # the width of CxAM's queries and keys
     am.CNAM_CHANNELS = 256  # the width of CnAM's queries and keys
     am.POOLING = "avg"  # "avg" or "max" over the affinities (Table IX)
+    am.AFFINITY = "product"  # or, beyond the paper, "cosine", with the mean key taken from the keys
+    am.STRENGTH = 1.0  # beyond the paper: a factor on the whole branch, beside C5's lateral
 
     # The network of build_timm_acfpn_backbone, by timm's name for it.
     cfg.MODEL.TIMM = CfgNode({"NAME": ""})
@@ -36,7 +38,11 @@ def add_acfpn_config(cfg: CfgNode) -> None:
     cfg.MODEL.SPEED_UPS = "auto"
     # The name of each class that the model predicts. Empty: those of DATASETS.TRAIN.
     cfg.MODEL.CLASS_NAMES = []
-    # Where a dataset is named by its JSON file: its image folder. Empty: found from the file.
+    # The name of each keypoint that the model predicts. Empty: they are not known.
+    cfg.MODEL.KEYPOINT_NAMES = []
+    # The share of the training images that is held out, and scored on in place of DATASETS.TEST.
+    cfg.DATASETS.VAL_SPLIT = 0.0
+    # Where a dataset is named by its path: its image folder. Empty: found from the labels' place.
     cfg.DATASETS.TRAIN_IMAGES = ""
     cfg.DATASETS.TEST_IMAGES = ""
     # On other data than COCO, flips, empty images and the limits on detections follow the data,
@@ -55,6 +61,7 @@ def add_acfpn_config(cfg: CfgNode) -> None:
     cfg.INPUT.ZOOM = [1.0, 1.0]
     cfg.SOLVER.OPTIMIZER = "SGD"  # or "AdamW", whose first beta is SOLVER.MOMENTUM
     cfg.SOLVER.BACKBONE_MULTIPLIER = 1.0  # on the rate of the pretrained network under the pyramid
+    cfg.SOLVER.GATE_MULTIPLIER = 1.0  # on the rate of the gates' queries and keys
     cfg.SOLVER.MINUTES = 0.0  # a budget for the whole run, which sets MAX_ITER. 0: none
     cfg.SOLVER.SET_BY_BUDGET = []  # the keys that follow it: the step counts that you didn't type
     # The number of GPUs that a shipped config's batch is meant for. With fewer, train_net.py keeps

@@ -54,7 +54,7 @@ def parse(key: str, given: Any, known: Mapping[str, Any]) -> Any:
     if type(model) is int and is_number and isinstance(value, Integral):
         return int(value)
     if model is None or type(value) is type(model):
-        return list(map(str, value)) if key == "MODEL.CLASS_NAMES" else value
+        return list(map(str, value)) if key.endswith("_NAMES") else value
     raise InputError(f"{key} is {given!r}, but must be a value like {model!r}.")
 
 

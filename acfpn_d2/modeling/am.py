@@ -3,19 +3,26 @@
 Shape letters: B images, C channels, H x W positions.
 """
 
+import torch
 from fvcore.nn.weight_init import c2_xavier_fill
 from torch import Tensor, nn
 
 from ..ops import attention_gate
 from .methods import Switched
 
+AFFINITIES = ("product", "cosine")
+COSINE_SCALE = 6  # where a sigmoid has all but ended
+LEAST_LENGTH = 0.01  # so that a blank map's keys, which are rounding errors, stay near zero
+
 
 class AttentionGate(Switched):
     """How strongly a map's positions attend to each one: (B, C, H, W) to (B, 1, H, W) in 0..1."""
 
-    def __init__(self, in_channels: int, channels: int, pooling: str) -> None:
+    def __init__(self, in_channels: int, channels: int, pooling: str, affinity: str) -> None:
         super().__init__()
-        self.pooling = pooling
+        if affinity not in AFFINITIES:
+            raise ValueError(f"affinity is {affinity!r}, not one of {AFFINITIES}")
+        self.pooling, self.affinity = pooling, affinity
         self.query = nn.Conv2d(in_channels, channels, 1)
         self.key = nn.Conv2d(in_channels, channels, 1)
         for conv in (self.query, self.key):
@@ -25,13 +32,22 @@ class AttentionGate(Switched):
 
     def forward(self, x: Tensor) -> Tensor:
         x, blocked = self.in_layout(x), self.methods.use("blocked_gate", x)
-        return attention_gate(self.query(x), self.key(x), self.pooling, blocked)
+        query, key = self.query(x), self.key(x)
+        if self.affinity == "cosine":
+            # The mean key would move all positions at once, until the gate is shut or wide open.
+            query, key = COSINE_SCALE * _unit(query), _unit(key - key.mean((2, 3), keepdim=True))
+        return attention_gate(query, key, self.pooling, blocked)
+
+
+def _unit(x: Tensor) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))  # the squares overflow fp16
+    return (wide * (wide.square().sum(1, keepdim=True) + LEAST_LENGTH**2).rsqrt()).to(x.dtype)
 
 
 class AttentionGuidedModule(nn.Module):
     """Context attention (CxAM) and content attention (CnAM) over CEM's output.
 
-    With both off it has no parameters and returns the context as it is.
+    With both off it has no parameters and returns the context times ``strength``.
 
     Args:
         channels: the width of the context F.
@@ -39,6 +55,8 @@ class AttentionGuidedModule(nn.Module):
         cxam, cnam: use the gate that reads F; the gate that reads C5.
         cxam_channels, cnam_channels: the width of each gate's queries and keys.
         pooling: "avg" or "max", over the queries.
+        affinity: "product", the paper's, or "cosine", of a query and a key less the mean key.
+        strength: a factor on the result.
     """
 
     def __init__(
@@ -51,17 +69,23 @@ class AttentionGuidedModule(nn.Module):
         cxam_channels: int = 128,
         cnam_channels: int = 256,
         pooling: str = "avg",
+        affinity: str = "product",
+        strength: float = 1.0,
     ) -> None:
         super().__init__()
-        self.cxam = AttentionGate(channels, cxam_channels, pooling) if cxam else None
-        self.cnam = AttentionGate(c5_channels, cnam_channels, pooling) if cnam else None
+        self.strength = strength
+        self.cxam = AttentionGate(channels, cxam_channels, pooling, affinity) if cxam else None
+        self.cnam = AttentionGate(c5_channels, cnam_channels, pooling, affinity) if cnam else None
         self.value = nn.Conv2d(channels, channels, 1) if cxam or cnam else None
         if self.value is not None:
             c2_xavier_fill(self.value)
+            if affinity == "product":  # such gates would close, to be rid of random values' noise
+                nn.init.zeros_(self.value.weight)
 
     def forward(self, context: Tensor, c5: Tensor) -> Tensor:
         """Both gates weigh one value map. context (B, C, H, W), c5 (B, C5, H, W)."""
-        return self.weigh(context, [*self.gates(context, c5).values()])
+        refined = self.weigh(context, [*self.gates(context, c5).values()])
+        return refined if self.strength == 1 else refined * self.strength
 
     def gates(self, context: Tensor, c5: Tensor) -> dict[str, Tensor]:
         """Those that are on, each (B, 1, H, W)."""

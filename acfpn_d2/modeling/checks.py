@@ -1,5 +1,6 @@
 """Which values a model's settings may have."""
 
+import math
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any
@@ -10,6 +11,7 @@ from detectron2.config import CfgNode
 from ..config import flatten
 from ..errors import InputError
 from ..ops import POOLINGS
+from .am import AFFINITIES
 from .cem import NORM_GROUPS
 from .pyramid import FUSE_TYPES
 
@@ -63,6 +65,11 @@ _RULES: dict[str, _Rule] = {
     "MODEL.ACFPN.AM.CXAM_CHANNELS": _COUNT,
     "MODEL.ACFPN.AM.CNAM_CHANNELS": _COUNT,
     "MODEL.ACFPN.AM.POOLING": _one_of(*POOLINGS),
+    "MODEL.ACFPN.AM.AFFINITY": _one_of(*AFFINITIES),
+    "MODEL.ACFPN.AM.STRENGTH": (
+        lambda factor: isinstance(factor, int | float) and 0 < factor < math.inf,
+        "a positive number",
+    ),
     "MODEL.FPN.OUT_CHANNELS": _GROUPED,
     "MODEL.FPN.FUSE_TYPE": _one_of(*FUSE_TYPES),
     "MODEL.FPN.NORM": _one_of(

@@ -14,6 +14,8 @@ from torch import Tensor
 from ..errors import InputError
 
 _BYTES = 2048
+# Weights that record none of these were trained with the paper's values.
+BEYOND_THE_PAPER = {"MODEL.ACFPN.AM.AFFINITY": "product", "MODEL.ACFPN.AM.STRENGTH": 1.0}
 
 
 def encode_settings(settings: Mapping[str, Any]) -> Tensor:
@@ -24,7 +26,9 @@ def encode_settings(settings: Mapping[str, Any]) -> Tensor:
 
 
 def decode_settings(encoded: Tensor) -> dict[str, Any]:
-    return json.loads(bytes(encoded.to(torch.uint8).tolist()))
+    settings = json.loads(bytes(encoded.to(torch.uint8).tolist()))
+    has_context = any(key.startswith("MODEL.ACFPN.") for key in settings)
+    return BEYOND_THE_PAPER | settings if has_context else settings
 
 
 def check_settings(trained: Mapping[str, Any], current: Mapping[str, Any]) -> None:

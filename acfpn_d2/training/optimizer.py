@@ -1,4 +1,4 @@
-"""detectron2's optimizer, with AdamW, a slower backbone and clipping by the whole model's norm."""
+"""detectron2's optimizer, with AdamW, slower parts and clipping by the whole model's norm."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from detectron2.solver.build import maybe_add_gradient_clipping
 from torch import nn
 
 from ..errors import InputError
+from ..modeling.am import AttentionGate
 from ..modeling.methods import Methods
 
 _CLIP_TYPES = ("value", "norm", "full_model")
@@ -18,8 +19,9 @@ def check(cfg: CfgNode) -> None:
     solver = cfg.SOLVER
     if solver.OPTIMIZER.lower() not in ("sgd", "adamw"):
         raise InputError(f"SOLVER.OPTIMIZER is {solver.OPTIMIZER!r}, but must be SGD or AdamW.")
-    if not solver.BACKBONE_MULTIPLIER >= 0:
-        raise InputError(f"SOLVER.BACKBONE_MULTIPLIER is {solver.BACKBONE_MULTIPLIER}, below 0.")
+    for name in ("BACKBONE_MULTIPLIER", "GATE_MULTIPLIER"):
+        if not solver[name] >= 0:
+            raise InputError(f"SOLVER.{name} is {solver[name]}, below 0.")
     if (
         solver.CLIP_GRADIENTS.ENABLED
         and (kind := solver.CLIP_GRADIENTS.CLIP_TYPE) not in _CLIP_TYPES
@@ -61,7 +63,7 @@ def is_adamw(cfg: CfgNode) -> bool:
 
 
 def _groups(cfg: CfgNode, model: nn.Module) -> list[dict[str, Any]]:
-    """detectron2's, each split into the pretrained network's part and the rest."""
+    """detectron2's, each split into the rest, the pretrained network's part and the gates'."""
     solver = cfg.SOLVER
     groups = get_default_optimizer_params(
         model,
@@ -70,18 +72,22 @@ def _groups(cfg: CfgNode, model: nn.Module) -> list[dict[str, Any]]:
         bias_lr_factor=solver.BIAS_LR_FACTOR,
         weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
     )
-    multiplier = solver.get("BACKBONE_MULTIPLIER", 1.0)
-    if multiplier == 1:
-        return groups
     backbone: Any = model.backbone
-    pretrained = set(getattr(backbone, "bottom_up", backbone).parameters())
+    gates = nn.ModuleList(part for part in model.modules() if isinstance(part, AttentionGate))
+    slower = [
+        (solver.get("BACKBONE_MULTIPLIER", 1.0), getattr(backbone, "bottom_up", backbone)),
+        (solver.get("GATE_MULTIPLIER", 1.0), gates),
+    ]
+    # A saved state goes by the parameters' order, so a factor of 1 must split nothing.
+    slower = [(1.0, nn.Module()), *(pair for pair in slower if pair[0] != 1)]
+    part_of = {one: number for number, (_, part) in enumerate(slower) for one in part.parameters()}
     parts = [
         {
             **group,
-            "params": [one for one in group["params"] if (one in pretrained) == slower],
-            "lr": group["lr"] * (multiplier if slower else 1),
+            "params": [one for one in group["params"] if part_of.get(one, 0) == number],
+            "lr": group["lr"] * factor,
         }
         for group in groups
-        for slower in (False, True)
+        for number, (factor, _) in enumerate(slower)
     ]
     return [part for part in parts if part["params"]]

@@ -10,6 +10,7 @@ MODEL:
     OUT_CHANNELS: 128
   ACFPN:
     CEM:
+      DILATIONS: [1, 3, 6, 12]  # C5 is undilated, and the images are small
       MID_CHANNELS: 128
       PATH_CHANNELS: 64
     AM:
