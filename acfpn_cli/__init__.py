@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
-from . import check_data, demo, export, predict, train
+from . import check_data, convert, demo, export, predict, train
 from .options import Parser
 
 _COMMANDS = {
@@ -23,6 +23,7 @@ _COMMANDS = {
     "export": export,
     "demo": demo,
     "check-data": check_data,
+    "convert": convert,
 }
 
 

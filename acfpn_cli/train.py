@@ -15,8 +15,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="YAML",
         help="a file, or a name like mask_rcnn_acfpn_R50 (default: chosen for the data and device)",
     )
-    add("--train-data", action="append", metavar="JSON", help="a COCO file; may be repeated")
-    add("--val-data", action="append", metavar="JSON", help="one to score on; may be repeated")
+    add(
+        "--train-data",
+        action="append",
+        metavar="DATA",
+        help="labels in any format, as a file or a folder; may be repeated",
+    )
+    add("--val-data", action="append", metavar="DATA", help="some to score on; may be repeated")
+    add(
+        "--val-split",
+        type=float,
+        metavar="F",
+        help="hold out this share to score on (default with no config and no validation data: 0.2)",
+    )
     add("--train-images", metavar="DIR", help="the images of --train-data, if not in a usual place")
     add("--val-images", metavar="DIR", help="the images of --val-data, if not in a usual place")
     add("--minutes", type=_positive, metavar="N", help="fit the whole run into N minutes")
@@ -38,6 +49,8 @@ def run(args: argparse.Namespace) -> None:
     from acfpn_d2.training.run import run as run_request
 
     data: dict[str, Any] = {"SOLVER.MINUTES": args.minutes} if args.minutes else {}
+    if args.val_split is not None:
+        data["DATASETS.VAL_SPLIT"] = args.val_split
     for split, files, images in (
         ("TRAIN", args.train_data, args.train_images),
         ("TEST", args.val_data, args.val_images),

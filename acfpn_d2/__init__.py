@@ -24,11 +24,11 @@ from .modeling.fast import speed_up
 from .modeling.roi_heads import LeanCascadeROIHeads
 
 if TYPE_CHECKING:
-    from .data import register_coco
+    from .data import register_coco, register_dataset
     from .inference import Predictor
     from .training import Trainer
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "ACFPN",
@@ -43,11 +43,17 @@ __all__ = [
     "build_resnet_acfpn_backbone",
     "get_config",
     "register_coco",
+    "register_dataset",
     "speed_up",
 ]
 
 # Registration needs none of these, so each is imported when it is first used.
-_PACKAGE_OF = {"register_coco": "data", "Predictor": "inference", "Trainer": "training"}
+_PACKAGE_OF = {
+    "register_coco": "data",
+    "register_dataset": "data",
+    "Predictor": "inference",
+    "Trainer": "training",
+}
 
 
 def __getattr__(name: str) -> Any:

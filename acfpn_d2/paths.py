@@ -3,7 +3,7 @@
 import errno
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -16,6 +16,18 @@ FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def absolute(path: str | os.PathLike[str]) -> Path:
     """With ``~`` expanded. Links stay, as images are looked for beside the file that was named."""
     return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def walk_files(top: str, on_error: Callable[[OSError], None] | None = None) -> Iterator[str]:
+    """A folder's files at any depth, in order of name, without the hidden ones."""
+    visited = set()
+    for folder, folders, files in os.walk(top, onerror=on_error, followlinks=True):
+        if (real := os.path.realpath(folder)) in visited:  # a link back up
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        yield from (os.path.join(folder, name) for name in sorted(files) if name[0] != ".")
 
 
 def is_free(folder: Path) -> bool:

@@ -17,7 +17,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 ROOT = Path(__file__).parent.parent
-METRICS = [("bbox", "AP"), ("bbox", "AP50"), ("segm", "AP"), ("segm", "AP50")]
+METRICS = [("bbox", name) for name in ("AP", "AP50", "APs", "APm", "APl")] + [("segm", "AP")]
 
 
 def train(config, seed, args):
@@ -72,7 +72,11 @@ def main(argv=None):
     with ThreadPoolExecutor(args.jobs) as pool:
         runs = [(config, seed) for config in configs for seed in range(args.seeds)]
         scores = dict(zip(runs, pool.map(lambda run: train(*run, args), runs), strict=True))
-    metrics = [one for one in METRICS if all(one[0] in run for run in scores.values())]
+    metrics = [
+        one
+        for one in METRICS
+        if all(run.get(one[0], {}).get(one[1]) is not None for run in scores.values())
+    ]
     rows = [
         [config.stem]
         + [summary([scores[config, seed][a][b] for seed in range(args.seeds)]) for a, b in metrics]

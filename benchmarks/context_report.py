@@ -1,18 +1,23 @@
 """What a trained context branch does: its gates, its offsets, and its size beside the lateral.
 
-python -m benchmarks.context_report FOLDER CHECKPOINT...
+python -m benchmarks.context_report VALIDATION_DATA CHECKPOINT...
+
+It also scores each model as it is, and with each gate replaced by its mean over the photo.
 """
 
 import argparse
+import tempfile
 from collections import defaultdict
 
 import torch
 import torch.nn.functional as F
+from detectron2.data import DatasetCatalog
 from tabulate import tabulate
 
-from acfpn_d2 import Predictor
+from acfpn_d2 import Predictor, Trainer, register_dataset
+from acfpn_d2.config import assign
 from acfpn_d2.data.images import as_photo
-from acfpn_d2.inference.media import find_sources
+from acfpn_d2.modeling.am import AttentionGate
 
 
 def share_outside(offset, dilation):
@@ -52,18 +57,33 @@ def measure(predictor, path):
     return {**facts, "branch over lateral, by norm": branch.norm() / lateral.norm()}
 
 
+def box_ap(predictor, flatten):
+    gates = [part for part in predictor.model.modules() if isinstance(part, AttentionGate)]
+    for gate in gates if flatten else ():
+        gate.register_forward_hook(lambda _, __, values: values.mean(dim=(2, 3), keepdim=True))
+    with tempfile.TemporaryDirectory() as scratch:
+        assign(predictor.cfg, {"DATASETS.TEST": ["report"], "OUTPUT_DIR": scratch})
+        return Trainer.test(predictor.cfg, predictor.model)["bbox"]["AP"]
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("folder")
+    parser.add_argument("data")
     parser.add_argument("checkpoints", nargs="+")
-    parser.add_argument("--images", type=int, default=12)
+    parser.add_argument("--images", type=int, default=24, help="for all but the scores")
+    parser.add_argument("--precision", default="float32", help="for the scores")
     args = parser.parse_args(argv)
-    paths, means = [one.path for one in find_sources([args.folder], [])], defaultdict(list)
+    register_dataset("report", args.data)
+    paths, means = [one["file_name"] for one in DatasetCatalog.get("report")], defaultdict(list)
+    settings = {"MODEL.PRECISION": args.precision}
     for checkpoint in args.checkpoints:
         predictor = Predictor.from_checkpoint(checkpoint, device="cpu")
         facts = [measure(predictor, path) for path in paths[: args.images]]
         for name in facts[0]:
             means[name].append(sum(one[name].item() for one in facts) / len(facts))
+        predictor = Predictor.from_checkpoint(checkpoint, settings=settings)
+        means["box AP"].append(box_ap(predictor, flatten=False))
+        means["box AP with flat gates"].append(box_ap(predictor, flatten=True))
     print(tabulate([[name, *values] for name, values in means.items()], floatfmt=".3f"))
 
 

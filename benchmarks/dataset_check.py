@@ -1,6 +1,6 @@
 """Time and memory of reading a generated set of COCO's size, beside detectron2's own reader.
 
-python -m benchmarks.dataset_check [--images 118000]
+python -m benchmarks.dataset_check [--images 118000] [--yolo]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import os
 import resource
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -18,7 +19,7 @@ from detectron2.data.datasets import load_coco_json
 from PIL import Image
 from tabulate import tabulate
 
-from acfpn_d2.data import read_coco
+from acfpn_d2.data import read_dataset
 
 OBJECTS_PER_IMAGE = 7.3  # COCO's
 POINTS_PER_POLYGON = 28
@@ -55,16 +56,34 @@ def write_set(folder, count):
     (folder / "labels.json").write_text(json.dumps(content))
 
 
+def write_yolo(folder):
+    """The same objects' boxes, in place of the COCO file."""
+    lines = defaultdict(str)
+    for one in json.loads((folder / "labels.json").read_text())["annotations"]:
+        x, y, w, h = np.divide(one["bbox"], (640, 480, 640, 480))
+        box = f"{x + w / 2:.6f} {y + h / 2:.6f} {w:.6f} {h:.6f}"
+        lines[one["image_id"]] += f"{one['category_id'] - 1} {box}\n"
+    (folder / "labels.json").unlink()
+    (folder / "labels").mkdir()
+    for image, text in lines.items():
+        (folder / "labels" / f"{image}.txt").write_text(text)
+    (folder / "classes.txt").write_text("".join(f"class {n}\n" for n in range(1, 81)))
+
+
+def ours_from_yolo(folder):
+    read_dataset(folder, decode=False)
+
+
 def stock(folder):
     load_coco_json(str(folder / "labels.json"), str(folder / "images"))
 
 
 def ours(folder):
-    read_coco(folder / "labels.json", masks=True, decode=False)
+    read_dataset(folder / "labels.json", masks=True, decode=False)
 
 
 def ours_decoding(folder):
-    read_coco(folder / "labels.json", masks=True, decode=True)
+    read_dataset(folder / "labels.json", masks=True, decode=True)
 
 
 def measured(reader, folder):
@@ -84,12 +103,15 @@ def in_a_new_process(function, *args):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--images", type=int, default=118_000)
-    count = parser.parse_args(argv).images
-    rows = []
+    parser.add_argument("--yolo", action="store_true", help="as YOLO's boxes, a file an image")
+    args = parser.parse_args(argv)
+    count, rows = args.images, []
     for size, readers in ((count // 10, (stock, ours, ours_decoding)), (count, (stock, ours))):
         with tempfile.TemporaryDirectory() as folder:
             in_a_new_process(write_set, Path(folder), size)
-            for reader in readers:
+            if args.yolo:
+                in_a_new_process(write_yolo, Path(folder))
+            for reader in [ours_from_yolo] if args.yolo else readers:
                 cost = in_a_new_process(measured, reader, Path(folder))
                 rows.append([size, reader.__name__, *cost])
     print(tabulate(rows, ["images", "reader", "seconds", "peak GB"], floatfmt=".1f"))

@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from acfpn_d2 import Trainer
 from acfpn_d2.checkpoint import load_for_training, read_weights
 from acfpn_d2.config import CONFIG_DIR, assign, default_config
-from acfpn_d2.data import Mapper, read_coco
+from acfpn_d2.data import Mapper, read_dataset
 from acfpn_d2.modeling.methods import AUTO, METHODS
 
 from . import plain
@@ -88,7 +88,7 @@ def variants(args):
 
 def photos(args, size):
     """The first labelled photos of the set, stretched to ``size``."""
-    dataset = read_coco(args.data, args.images, masks=True, decode=False)
+    dataset = read_dataset(args.data, args.images, masks=True, decode=False)
     records = [record for photo in dataset.photos if (record := photo.record())["annotations"]]
     stretch = [transforms.Resize(size)]
     mapper = Mapper(True, augmentations=stretch, image_format="BGR", use_instance_mask=True)

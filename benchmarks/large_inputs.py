@@ -22,7 +22,7 @@ from PIL import Image, ImageDraw
 from tabulate import tabulate
 
 from acfpn_d2 import get_config
-from acfpn_d2.data import Mapper, read_coco
+from acfpn_d2.data import Mapper, read_dataset
 
 from .measure import median_seconds
 
@@ -55,7 +55,7 @@ def loading(scratch):
         ("RLE", True, Mapper(cfg, is_train=True)),
         ("RLE, detectron2", True, DatasetMapper(cfg, True, instance_mask_format="bitmask")),
     ):
-        (record,) = read_coco(write_grid(scratch / "load", (6000, 4000), 6, 5, rle)).records()
+        (record,) = read_dataset(write_grid(scratch / "load", (6000, 4000), 6, 5, rle)).records()
         calls[f"load 24 megapixels, 30 masks: {title}"] = partial(mapper, record)
     times = median_seconds(list(calls.values()), "cpu", 3)
     return [[title, seconds, None, "done"] for title, seconds in zip(calls, times, strict=True)]

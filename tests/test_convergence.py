@@ -1,6 +1,10 @@
 """Detectors learn the demo's shapes. The demo's own is a quick test; the rest: pytest -m slow -s"""
 
+import json
+
+import numpy as np
 import pytest
+from PIL import Image, ImageDraw
 
 from acfpn_cli import main
 from acfpn_d2.config import assign, default_config, flatten
@@ -43,3 +47,41 @@ def test_it_learns_the_shapes(name, tmp_path):
     found = {task: own for task, own in scores(tmp_path / "run").items() if task != "scored"}
     print(name, {task: f"AP {s['AP']:.1f}, AP50 {s['AP50']:.1f}" for task, s in found.items()})
     assert min(task["AP50"] for task in found.values()) > 85
+
+
+def write_darts(folder, count, seed):
+    """Darts that point anywhere, with a keypoint on each corner, and no masks."""
+    rng, images, annotations = np.random.default_rng(seed), [], []
+    folder.mkdir()
+    for number in range(count):
+        picture = Image.fromarray(rng.integers(0, 90, (128, 128, 3), dtype=np.uint8))
+        for centre in rng.permutation([32 + 32j, 96 + 32j, 32 + 96j, 96 + 96j])[
+            : rng.integers(1, 4)
+        ]:
+            spoke = rng.uniform(18, 26) * np.exp(2j * np.pi * rng.random())
+            corners = (
+                centre + rng.uniform(-4, 4) + spoke * np.array([1, -0.7 - 0.6j, -0.2, -0.7 + 0.6j])
+            )
+            points = np.stack([corners.real, corners.imag], axis=1).round()
+            colour = tuple(rng.integers(130, 255, 3).tolist())
+            ImageDraw.Draw(picture).polygon(points.ravel().tolist(), colour)
+            box = [*points.min(0).tolist(), *(np.ptp(points, axis=0) + 1).tolist()]
+            triples = [value for x, y in points.tolist() for value in (x, y, 2)]
+            annotations.append(
+                {"image_id": number, "category_id": 1, "bbox": box, "keypoints": triples}
+            )
+        picture.save(folder / f"{number}.png")
+        images.append({"id": number, "file_name": f"{number}.png"})
+    dart = {"id": 1, "name": "dart", "keypoints": ["tip", "left_wing", "notch", "right_wing"]}
+    content = {"images": images, "annotations": annotations, "categories": [dart]}
+    (folder / "labels.json").write_text(json.dumps(content))
+    return str(folder)
+
+
+@pytest.mark.slow
+def test_it_learns_keypoints_with_no_config(tmp_path):
+    """From scratch. Flips are on, so a wrong swap of the wings would halve the score."""
+    data = ["--train-data", write_darts(tmp_path / "darts", 300, seed=0)]
+    small = ["MODEL.RESNETS.DEPTH", "18", "MODEL.WEIGHTS", "", "INPUT.MIN_SIZE_TEST", "128"]
+    main(["train", *data, *small, "SOLVER.MAX_ITER", "600", "OUTPUT_DIR", str(tmp_path / "run")])
+    assert scores(tmp_path / "run")["keypoints"]["AP"] > 70

@@ -11,7 +11,7 @@ from PIL import Image
 
 from acfpn_cli import main
 from acfpn_d2 import InputError
-from acfpn_d2.data import read_coco, read_image
+from acfpn_d2.data import read_dataset, read_image
 from acfpn_d2.data.masks import read_mask
 
 from .support import refusal
@@ -33,22 +33,22 @@ from .support import refusal
 def test_images_are_found_in_the_usual_places(coco, tmp_path, labels, images):
     shutil.move(coco.folder / "images", tmp_path / "aside")
     shutil.copytree(tmp_path / "aside", coco.folder / images, dirs_exist_ok=True)
-    assert read_coco(coco.save(labels)).image_root == coco.folder / images
+    assert read_dataset(coco.save(labels)).image_root == coco.folder / images
 
 
 def test_images_elsewhere_need_their_folder(coco, tmp_path):
     shutil.move(coco.folder / "images", tmp_path / "aside")
     with pytest.raises(InputError, match=r"(?s)img1.png.*--train-images"):
-        read_coco(coco.save())
-    assert len(read_coco(coco.save(), tmp_path / "aside").photos) == 6
+        read_dataset(coco.save())
+    assert len(read_dataset(coco.save(), tmp_path / "aside").photos) == 6
 
 
 def test_two_folders_with_the_same_names_must_hold_the_same_images(coco):
     shutil.copytree(coco.folder / "images", coco.folder, dirs_exist_ok=True)
-    assert len(read_coco(coco.save()).photos) == 6
+    assert len(read_dataset(coco.save()).photos) == 6
     Image.new("L", (96, 64)).save(coco.folder / "img2.png")
     with pytest.raises(InputError, match="different images"):
-        read_coco(coco.save())
+        read_dataset(coco.save())
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_file_that_is_not_coco_is_named(tmp_path, content, message):
     if content is not None:
         (tmp_path / "labels.json").write_bytes(content)
     with pytest.raises(InputError, match=f"labels.json.*{message}"):
-        read_coco(tmp_path / "labels.json")
+        read_dataset(tmp_path / "labels.json")
 
 
 @pytest.mark.parametrize("file_format", ["JPEG", "PNG"])
@@ -75,10 +75,10 @@ def test_a_cut_file_is_found_without_decoding_every_image(coco, file_format):
     Image.open(coco.image(1)).save(coco.image(2), file_format)
     whole = coco.image(2).read_bytes()
     coco.image(2).write_bytes(whole + b"a camera's trailer")
-    assert len(read_coco(coco.save(), decode=False).photos) == 6
+    assert len(read_dataset(coco.save(), decode=False).photos) == 6
     coco.image(2).write_bytes(whole[:-300])
     with pytest.raises(InputError, match=r"img2\.png"):
-        read_coco(coco.save(), decode=False)
+        read_dataset(coco.save(), decode=False)
 
 
 @pytest.mark.parametrize("file_format", ["JPEG", "PNG", "TIFF", "WEBP"])
@@ -90,7 +90,7 @@ def test_a_sideways_file_is_upright_in_the_check_and_in_training(coco, file_form
     upright.transpose(Image.Transpose.ROTATE_90).save(
         coco.image(1), file_format, exif=exif, quality=98
     )
-    assert not read_coco(coco.save(), decode=decode).warnings
+    assert not read_dataset(coco.save(), decode=decode).warnings
     assert abs(read_image(str(coco.image(1)), "RGB") - expected).mean() < 3
 
 

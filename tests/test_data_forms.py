@@ -10,7 +10,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from PIL import Image
 
 from acfpn_d2 import InputError
-from acfpn_d2.data import Mapper, read_coco
+from acfpn_d2.data import Mapper, read_dataset
 from acfpn_d2.training import Request, resolve
 
 from .support import CLASSES, HEIGHT, WIDTH, CocoFile, config_for, perfect_scores, rasterised
@@ -268,7 +268,7 @@ def test_a_broken_form_is_refused_with_its_file_record_and_cause(form, coco):
     mutate, message = REFUSED[form]
     mutate(coco)
     with pytest.raises(InputError, match=f"labels.json: .*{message}"):
-        read_coco(coco.save())
+        read_dataset(coco.save())
 
 
 @pytest.mark.parametrize("form", NO_USABLE_MASK)
@@ -276,7 +276,7 @@ def test_unusable_masks_matter_only_with_masks_on(form, tmp_path):
     assert_same_as_clean(NO_USABLE_MASK[form], tmp_path, masks_on=False)
     file = tmp_path / "form/labels.json"
     with pytest.raises(InputError, match=r"annotation 1 \(img1.png\) has .*segmentation"):
-        read_coco(file, masks=True)
+        read_dataset(file, masks=True)
     with pytest.raises(InputError, match="segmentation"):
         resolve(Request(config_for(file, tmp_path)))
 
@@ -287,7 +287,7 @@ def test_one_report_holds_every_problem(coco):
     coco.annotations[1]["bbox"] = [1, 2]
     coco.annotations[2]["segmentation"] = []
     with pytest.raises(InputError) as refusal:
-        read_coco(coco.save(), masks=True)
+        read_dataset(coco.save(), masks=True)
     for part in ("img3.png", "category_id 9", "bbox [1, 2]", "annotation 3 (img2.png) has no segm"):
         assert part in str(refusal.value)
 
@@ -295,7 +295,7 @@ def test_one_report_holds_every_problem(coco):
 def test_boxes_that_overhang_the_image_are_not_taken_for_another_convention(coco):
     no_masks(coco)
     coco.annotations[1]["bbox"] = [80, 40, 30, 30]
-    assert read_coco(coco.save()).photos[0].annotations[1].box == (80, 40, 30, 30)
+    assert read_dataset(coco.save()).photos[0].annotations[1].box == (80, 40, 30, 30)
 
 
 def all_kites_are_crowds(coco):

@@ -15,7 +15,7 @@ from PIL import Image
 from acfpn_cli import main, train_main
 from acfpn_d2 import InputError, Predictor, get_config, register_coco
 from acfpn_d2.config import flatten
-from acfpn_d2.data import read_coco
+from acfpn_d2.data import read_dataset
 from acfpn_d2.data.catalog import unregister
 from acfpn_d2.data.samples import training_records
 from acfpn_d2.export import export_onnx
@@ -63,7 +63,7 @@ def test_official_coco_keeps_the_papers_recipe_and_its_own_labels(coco):
     coco.annotations += [{**coco.annotations[0], "area": 5000} for _ in range(150)]
     values = flatten(planned(coco.save(), coco.save("val.json")))
     assert (values[FLIP], values[FILTER], values[DETECTIONS]) == ("horizontal", True, 100)
-    assert [one.area for one in read_coco(coco.save()).annotations()].count(5000) == 150
+    assert [one.area for one in read_dataset(coco.save()).annotations()].count(5000) == 150
 
 
 @pytest.mark.parametrize("crop", [False, True])
@@ -104,7 +104,7 @@ def sure_everywhere(name, folder):
 @pytest.mark.parametrize("name", ["faster_rcnn", "cascade_rcnn", "retinanet"])
 def test_the_limits_grow_in_a_crowded_image_and_only_there(name, tmp_path):
     checkpoint = sure_everywhere(f"{name}_acfpn_R50", tmp_path)
-    image = np.random.default_rng(0).integers(0, 255, (256, 320, 3), np.uint8)
+    image = np.random.default_rng(0).integers(0, 255, (384, 448, 3), np.uint8)
     free = Predictor.from_checkpoint(checkpoint, device="cpu")
     fixed = Predictor.from_checkpoint(checkpoint, settings={DETECTIONS: 100})
     assert len(free(image)) > 150 and len(fixed(image)) == 100
@@ -126,7 +126,7 @@ def test_an_exported_files_limits_grow_too(name, tmp_path):
     checkpoint = sure_everywhere(f"{name}_acfpn_R50", tmp_path)
     small = np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8)
     export_onnx(checkpoint, file := tmp_path / "model.onnx", image=small)
-    image = np.random.default_rng(1).integers(0, 255, (256, 320, 3), np.uint8)
+    image = np.random.default_rng(1).integers(0, 255, (384, 448, 3), np.uint8)
     found = onnxruntime.InferenceSession(file).run(None, {"image": image})[0]
     expected = Predictor.from_checkpoint(checkpoint, device="cpu")(image)
     assert 150 < len(found) == pytest.approx(len(expected), rel=0.02)
@@ -148,7 +148,7 @@ def test_validation_images_are_left_out_of_training(coco, form, monkeypatch):
 
 
 def test_sets_that_others_registered_do_not_leak_either(coco, tmp_path, request):
-    cfg, records = config_for(coco.save(), tmp_path), read_coco(coco.save()).records()
+    cfg, records = config_for(coco.save(), tmp_path), read_dataset(coco.save()).records()
     for name, some in (("tests_all", records), ("tests_some", records[:2])):
         DatasetCatalog.register(name, lambda some=some: some)
         request.addfinalizer(lambda name=name: unregister(name))
@@ -182,7 +182,7 @@ def test_check_data_gives_trainings_verdict(tmp_path, capsys):
 def test_a_turned_box_is_the_upright_one_around_it(coco):
     for one, degrees in zip(coco.annotations, (90, 30.0, 180), strict=False):
         one.update(bbox=[20, 28, 40, 8], segmentation=[], attributes={"rotation": degrees})
-    boxes = [one.box for one in read_coco(coco.save()).annotations()][:3]
+    boxes = [one.box for one in read_dataset(coco.save()).annotations()][:3]
     expected = [(36, 12, 8, 40), (20.68, 18.54, 38.64, 26.93), (20, 28, 40, 8)]
     np.testing.assert_allclose(boxes, expected, atol=0.01)
 
@@ -192,5 +192,5 @@ def test_copies_of_a_label_are_counted_and_look_alikes_stay(coco):
     coco.annotations += [first, first, {**first, "category_id": 2}]
     coco.add_object(1, 2, first["bbox"])  # the same box, with another mask
     coco.annotations[-1]["category_id"] = 1
-    dataset = read_coco(coco.save())
+    dataset = read_dataset(coco.save())
     assert (dataset.object_count, len(dataset.warnings)) == (14, 2)

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from acfpn_d2 import InputError, Predictor, Trainer
-from acfpn_d2.data import Mapper, read_coco
+from acfpn_d2.data import Mapper, read_dataset
 from acfpn_d2.inference import Detections
 from acfpn_d2.modeling.fast import matching
 
@@ -68,7 +68,7 @@ def mixed_record(tmp_path_factory):
     coco.add_object(1, 1, [76, 50, 20, 14])
     for one in coco.annotations[::2]:
         one["segmentation"] = compressed(one["segmentation"])
-    return read_coco(coco.save()).records()[0]
+    return read_dataset(coco.save()).records()[0]
 
 
 @given(st.integers(20, 200), st.booleans(), st.integers(0, 999))

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image, ImageOps, ImageSequence, TiffImagePlugin
 
 from acfpn_d2 import InputError, Predictor
-from acfpn_d2.data import Mapper, read_coco, read_image
+from acfpn_d2.data import Mapper, read_dataset, read_image
 from acfpn_d2.data.drawing import draw_objects
 from acfpn_d2.data.images import as_photo
 from acfpn_d2.inference.video import VideoReader
@@ -116,7 +116,7 @@ def test_file_names_match_however_they_are_spelt(coco, stored, written):
     (path := coco.folder / "images" / stored).parent.mkdir(exist_ok=True)
     coco.image(1).rename(path)
     coco.images[0]["file_name"] = written
-    assert path.samefile(read_coco(coco.save()).photos[0].path)
+    assert path.samefile(read_dataset(coco.save()).photos[0].path)
 
 
 @pytest.mark.parametrize("suffix", ["tif", "gif", "webp"])

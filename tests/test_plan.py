@@ -14,7 +14,7 @@ from acfpn_cli import train_main
 from acfpn_d2 import InputError, Predictor, Trainer
 from acfpn_d2.checkpoint import reading
 from acfpn_d2.config import flatten
-from acfpn_d2.data import read_coco
+from acfpn_d2.data import read_dataset
 from acfpn_d2.data.catalog import unregister
 from acfpn_d2.training import Request, resolve
 
@@ -251,7 +251,7 @@ def test_edited_labels_are_reported_on_a_resume(coco, tmp_path, capsys):
 
 
 def test_labels_from_a_function_are_never_scored_from_a_stale_copy(coco, tmp_path, request):
-    records, cfg = read_coco(coco.save()).records(), config_for(coco.save(), tmp_path)
+    records, cfg = read_dataset(coco.save()).records(), config_for(coco.save(), tmp_path)
     DatasetCatalog.register("tests_function", lambda: records)
     MetadataCatalog.get("tests_function").thing_classes = [c["name"] for c in coco.categories]
     request.addfinalizer(lambda: unregister("tests_function"))

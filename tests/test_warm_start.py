@@ -79,8 +79,10 @@ def test_the_comparison_reports_its_runs_and_does_not_repeat_them(fpn_run, tmp_p
     with pytest.raises(SystemExit, match="another recipe"):
         compare.main([*args, "SOLVER.MAX_ITER", "5"])
 
-    context_report.main([str(fpn_run[1].parent), str(tmp_path / "tiny-0/model_final.pth")])
-    assert "branch over lateral" in capsys.readouterr().out
+    context_report.main([data, str(tmp_path / "tiny-0/model_final.pth")])
+    report = capsys.readouterr().out
+    assert "branch over lateral" in report
+    assert f"{score:.3f}" in next(line for line in report.splitlines() if line.startswith("box AP"))
 
 
 @pytest.mark.parametrize("task", far_cue.WIDTHS)

@@ -7,7 +7,7 @@ import pickle
 import tempfile
 from functools import reduce
 from hashlib import sha256
-from typing import IO
+from typing import IO, Any
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
@@ -17,32 +17,49 @@ from ..errors import InputError
 from ..modeling.detectors import head_setting
 from .classes import Classes
 from .dataset import Dataset
-from .formats import read_coco
+from .sources import read_dataset, splits_of, with_split
 
 logger = logging.getLogger(__name__)
 
 _BENCHMARKS = ("coco_20", "keypoints_coco_20", "lvis_v", "voc_20", "cityscapes_")
 
-Provenance = dict[str, str]  # a `fingerprint`, and `labels` and `images` where they are known
+HELD_OUT = "held-out"  # the name of the set that DATASETS.VAL_SPLIT draws
+# A `fingerprint`; `labels` and `images` where they are known; the keys of `held_out` images.
+Provenance = dict[str, Any]
+
+
+def register_dataset(
+    name: str,
+    data: str | os.PathLike[str],
+    image_root: str | os.PathLike[str] | None = None,
+    *,
+    split: str | None = None,
+) -> None:
+    """Read and check labels in any format, and register them under ``name``, in place of others.
+
+    Args:
+        data: a file or a folder.
+        image_root: the images' folder. By default it is found from the labels' place.
+        split: "train", "val" or "test", of data that has splits. By default, all of them.
+
+    Raises:
+        InputError: with every problem found.
+    """
+    if not split and (splits := splits_of(data)):
+        logger.warning(f"{name} has all the splits of {data}: {', '.join(splits)}. Give split=.")
+    register(name, read_dataset(with_split(data, split) if split else data, image_root))
 
 
 def register_coco(
     name: str, json_file: str | os.PathLike[str], image_root: str | os.PathLike[str] | None = None
 ) -> None:
-    """Read and check a COCO file, and register it under ``name``, in place of an earlier one.
-
-    Args:
-        image_root: the images' folder. By default it is found from the file's place.
-
-    Raises:
-        InputError: with every problem found.
-    """
-    register_dataset(name, read_coco(json_file, image_root))
+    """``register_dataset`` of a COCO file."""
+    register_dataset(name, json_file, image_root)
 
 
-def register_dataset(name: str, dataset: Dataset) -> None:
+def register(name: str, dataset: Dataset) -> None:
     if dataset.warnings:
-        logger.warning(dataset.warnings.render(dataset.json_file.name))
+        logger.warning(dataset.warnings.render(dataset.source.name))
     unregister(name)
     DatasetCatalog.register(name, dataset.records)
     MetadataCatalog.get(name).set(
@@ -52,6 +69,9 @@ def register_dataset(name: str, dataset: Dataset) -> None:
         thing_classes=list(dataset.classes.names),
         thing_dataset_id_to_contiguous_id={id_: i for i, id_ in enumerate(dataset.category_ids)},
     )
+    if points := dataset.keypoints:
+        pairs = list(points.flip_pairs or ())
+        MetadataCatalog.get(name).set(keypoint_names=list(points.names), keypoint_flip_map=pairs)
 
 
 def unregister(name: str) -> None:
@@ -107,7 +127,12 @@ def provenance(name: str) -> Provenance:
     """Where a dataset comes from. The fingerprint changes with its labels, not its place."""
     if dataset := registered_dataset(name):
         sizes = [os.path.getsize(photo.path) for photo in dataset.photos]
-        places = {"labels": str(dataset.json_file), "images": str(dataset.image_root)}
+        places: Provenance = {
+            "labels": str(dataset.source),
+            "images": str(dataset.given_root or ""),
+        }
+        if dataset.held_out:
+            places = {"held_out": dataset.held_out}
         content = f"{dataset.digest} {sizes}".encode()
     elif file := MetadataCatalog.get(name).get("json_file"):
         with PathManager.open(str(file), "rb") as stream:
@@ -137,4 +162,4 @@ class _GroundTruthFile(os.PathLike[str]):
         return self._file.name
 
     def __repr__(self) -> str:
-        return f"<normalised {self.dataset.json_file}>"
+        return f"<normalised {self.dataset.source}>"

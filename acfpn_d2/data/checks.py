@@ -5,25 +5,26 @@ import os
 import re
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 
 from ..errors import InputError
-from ..paths import absolute
+from . import keypoints
 from .classes import Classes
 from .conventions import box_iou, misread_convention
 from .dataset import Annotation, Dataset, Photo
+from .embedded import lasting_name
 from .fields import all_plain_ints, as_flag, as_number, id_key
 from .findings import Findings, progress_bar
 from .images import inspect_images
-from .locate import find_image_root, image_path
-from .masks import Box, Mask, UnusableMask, read_mask
+from .locate import common_folder, find_image_root, image_path
+from .masks import Box, UnusableMask, read_mask
+from .records import WHERE, Record, Records, Unusable, in_pixels
 
 DECODE_UP_TO = 2000  # images; a larger set would make every start wait
 
-_Record = dict[str, Any]
 _NO_BOX = (math.nan,) * 4
 _COCO_CLASSES = [(one["name"], one["id"]) for one in COCO_CATEGORIES if one["isthing"]]
 _COCO_FILE = re.compile(r"\d{12}\.jpg$")
@@ -34,57 +35,55 @@ _MASK_ADVICE = (
 )
 
 
-class Records(NamedTuple):
-    """What a label file holds, unchecked, with COCO's fields. ``digest`` is of its bytes."""
-
-    file: Path
-    digest: str
-    images: list[_Record]
-    categories: list[_Record]
-    annotations: list[_Record]
-
-
-def checked_dataset(
-    records: Records, image_root: str | os.PathLike[str] | None, masks: bool, decode: bool | None
-) -> Dataset:
-    """The arguments are ``read_coco``'s."""
-    path, digest, images, categories, annotations = records
+def checked_dataset(records: Records, masks: bool, decode: bool | None) -> Dataset:
+    """The arguments are ``read_dataset``'s."""
+    if not records.is_coco_json:
+        records.number_classes()
+    images, categories, annotations = records.images, records.categories, records.annotations
     names = [name for image in images if isinstance(name := image.get("file_name"), str)]
-    if image_root:
-        root = absolute(image_root)
-        if not root.is_dir():
-            raise InputError(f"{path}: its image folder, {root}, does not exist.")
-    else:
-        root = find_image_root(path, names) if names else path.parent
+    if not (images or records.problems):
+        raise InputError(f"{records.source} has no labelled images.")
+    dataset = Dataset(records.source, records.digest.hexdigest(), _image_root(records, names))
+    dataset.warnings.extend(records.warnings)
 
-    reader = _Reader(Dataset(path, digest, root))
+    reader = _Reader(dataset, records)
     reader.read_categories(categories, annotations)
-    classes = reader.dataset.classes
+    classes = dataset.classes
     has_cocos_classes = list(zip(classes.names, classes.ids or (), strict=True)) == _COCO_CLASSES
-    reader.dataset.is_coco = has_cocos_classes and all(map(_COCO_FILE.search, names))
+    dataset.is_coco = has_cocos_classes and all(map(_COCO_FILE.search, names))
     reader.read_images(images, len(images) <= DECODE_UP_TO if decode is None else decode)
     reader.read_annotations(annotations)
-    if reader.dataset.too_many_left_out(masks):
-        reader.problems.extend(reader.dataset.left_out(masks))
+    if dataset.too_many_left_out(masks):
+        reader.problems.extend(dataset.left_out(masks))
     if reader.problems:
-        raise reader.problems.refusal(path)
-    return reader.dataset
+        raise reader.problems.refusal(records.source)
+    return dataset
+
+
+def _image_root(records: Records, names: list[str]) -> Path:
+    if records.image_root:
+        return records.image_root
+    if records.listing is None:
+        folders = {os.path.dirname(lasting_name(name)) for name in names}
+        return common_folder([str(records.folder), *folders])
+    on_disk = [name for name in names if lasting_name(name) == name]
+    return find_image_root(records.listing, on_disk) if on_disk else records.listing.parent
 
 
 class _Reader:
     """Fills a dataset list by list, and goes on after a problem so as to report them all."""
 
-    def __init__(self, dataset: Dataset) -> None:
-        self.dataset = dataset
-        self.problems = Findings()
+    def __init__(self, dataset: Dataset, records: Records) -> None:
+        self.dataset, self.records, self.problems = dataset, records, records.problems
+        self.box_advice = _BOX_ADVICE if records.is_coco_json else "Mend or remove such objects."
         # By id key. None marks a record that is already reported, so that nothing else is blamed.
         self.class_index: dict[str | None, int | None] = {}
         self.photos: dict[str | None, Photo | None] = {}
-        self._by_box: dict[tuple[Any, ...], list[Mask | None]] = defaultdict(list)
+        self._by_box: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
 
-    def _by_id(self, records: list[_Record], kind: str, label: str) -> dict[str, _Record]:
+    def _by_id(self, records: list[Record], kind: str, label: str) -> dict[str, Record]:
         """The records that have an id of their own, in the order of their ids."""
-        found: dict[str, _Record] = {}
+        found: dict[str, Record] = {}
         advice = f"Give each {kind} an id of its own."
         for number, record in enumerate(records, 1):
             key = id_key(record.get("id"))
@@ -99,7 +98,7 @@ class _Reader:
             return dict(sorted(found.items(), key=lambda item: int(item[0])))
         return found
 
-    def read_categories(self, categories: list[_Record], annotations: list[_Record]) -> None:
+    def read_categories(self, categories: list[Record], annotations: list[Record]) -> None:
         used = {id_key(annotation.get("category_id")) for annotation in annotations}
         by_id = self._by_id(categories, "category", "name")
         children = Counter(str(one.get("supercategory")) for one in by_id.values())
@@ -122,8 +121,12 @@ class _Reader:
                 names.append(name)
                 own_ids.append(category["id"])
         self.dataset.classes = Classes(tuple(names), tuple(own_ids))
+        try:
+            self.dataset.keypoints = keypoints.Keypoints.of(list(by_id.values()), annotations)
+        except Unusable as error:
+            self.dataset.bad_keypoints.add(f"the list of classes {error}", error.advice)
 
-    def read_images(self, images: list[_Record], decode: bool) -> None:
+    def read_images(self, images: list[Record], decode: bool) -> None:
         by_id = self._by_id(images, "image", "file_name")
         own_ids = [image["id"] for image in by_id.values()]
         if not (all_plain_ints(own_ids) or all(isinstance(one, str) for one in own_ids)):
@@ -143,12 +146,14 @@ class _Reader:
             image = by_id[key]
             if isinstance(header, str):
                 self.problems.add(
-                    f"image {key} ({image['file_name']}) {header}",
+                    f"{_image_name(image)} {header}",
                     f"Put a sound copy in {self.dataset.image_root}, or remove the record.",
                 )
-            elif first_with.setdefault(path, key) != key:
+            elif (first := first_with.setdefault(path, key)) != key:
+                both = f"{by_id[first].get(WHERE)} and {image.get(WHERE)}"
                 self.problems.add(
-                    f"images {first_with[path]} and {key} are both the file {path}",
+                    f"{both if WHERE in image else f'images {first} and {key}'} are both the file "
+                    f"{path}",
                     "Each record would teach the other's objects as background. Merge the records.",
                 )
             else:
@@ -158,8 +163,8 @@ class _Reader:
                     self.photos[key] = photo
                     self.dataset.photos.append(photo)
 
-    def _size_fits(self, image: _Record, photo: Photo, orientation: int) -> bool:
-        who, width, height = f"image {photo.id} ({image['file_name']})", photo.width, photo.height
+    def _size_fits(self, image: Record, photo: Photo, orientation: int) -> bool:
+        who, width, height = _image_name(image), photo.width, photo.height
         given = as_number(image.get("width")), as_number(image.get("height"))
         if (given[0] or width, given[1] or height) != (width, height):
             turned = f" once its EXIF orientation, {orientation}, is applied"
@@ -180,8 +185,8 @@ class _Reader:
             )
         return True
 
-    def read_annotations(self, annotations: list[_Record]) -> None:
-        accepted: list[tuple[_Record, Photo]] = []
+    def read_annotations(self, annotations: list[Record]) -> None:
+        accepted: list[tuple[Record, Photo]] = []
         evidence = np.empty((len(annotations), 11))  # box, its mask's box, image size, area
         for record in progress_bar(annotations, desc="Checking objects"):
             image_key, class_key = id_key(record.get("image_id")), id_key(record.get("category_id"))
@@ -190,6 +195,8 @@ class _Reader:
                 self._unlisted(record, photo, "image_id", "images")
             if class_key not in self.class_index:
                 self._unlisted(record, photo, "category_id", "categories")
+            if photo is not None and self.records.in_fractions:
+                record = in_pixels(record, photo.width, photo.height)
             if photo is not None and (read := self._read_annotation(record, photo, class_key)):
                 one, mask_box = read
                 if not self.dataset.is_coco and self._is_copy(record, photo, one):
@@ -201,24 +208,24 @@ class _Reader:
         if accepted:
             self._check_boxes(accepted, evidence[: len(accepted)])
 
-    def _is_copy(self, record: _Record, photo: Photo, one: Annotation) -> bool:
+    def _is_copy(self, record: Record, photo: Photo, one: Annotation) -> bool:
         alike = self._by_box[photo.id, one.class_index, one.box, one.crowd]
-        if one.mask not in alike:
-            alike.append(one.mask)
+        if (one.mask, one.keypoints) not in alike:
+            alike.append((one.mask, one.keypoints))
             return False
         self.dataset.warnings.add(
             f"{_name(record, photo)} is a copy of another", "Copies of a label count once."
         )
         return True
 
-    def _unlisted(self, record: _Record, photo: Photo | None, field: str, listing: str) -> None:
+    def _unlisted(self, record: Record, photo: Photo | None, field: str, listing: str) -> None:
         self.problems.add(
             f"{_name(record, photo)} has {field} {record.get(field)!r}, which is not listed",
             f'List it under "{listing}", or remove the annotation.',
         )
 
     def _read_annotation(
-        self, record: _Record, photo: Photo, class_key: str | None
+        self, record: Record, photo: Photo, class_key: str | None
     ) -> tuple[Annotation, Box] | None:
         mask, mask_box, instead = None, _NO_BOX, ""
         try:
@@ -232,8 +239,11 @@ class _Reader:
             box = mask_box
         elif len(box) != 4 or None in box or box[2] < 0 or box[3] < 0:
             found = f"the bbox {given}" if given else "no bbox"
-            self.problems.add(f"{_name(record, photo)} has {found}", _BOX_ADVICE)
+            found = instead if WHERE in record and not given else found
+            self.problems.add(f"{_name(record, photo)} has {found}", self.box_advice)
             return None
+        if not self.records.is_coco_json:
+            box = _clipped(box, photo)
 
         crowd = as_flag(record.get("iscrowd"))
         if crowd is None or ("ignore" in record and as_flag(record["ignore"]) and not crowd):
@@ -250,6 +260,11 @@ class _Reader:
             area = None
         class_index = self.class_index.get(class_key) or 0  # a bad class is already a problem
         one = Annotation(class_index, box, mask, area if area and area > 0 else None, crowd)
+        if self.dataset.keypoints:
+            try:
+                one.keypoints = self.dataset.keypoints.read(record.get("keypoints"))
+            except Unusable as error:
+                self.dataset.bad_keypoints.add(f"{_name(record, photo)} {error}", keypoints.ADVICE)
         if not crowd and not one.has_size:
             self.dataset.sizeless.add(
                 f"{_name(record, photo)} has a bbox of zero size, {given}",
@@ -259,9 +274,10 @@ class _Reader:
             self.dataset.maskless.add(f"{_name(record, photo)} has {instead}", _MASK_ADVICE)
         return one, mask_box
 
-    def _check_boxes(self, accepted: list[tuple[_Record, Photo]], evidence: np.ndarray) -> None:
+    def _check_boxes(self, accepted: list[tuple[Record, Photo]], evidence: np.ndarray) -> None:
         boxes, mask_boxes, sizes, areas = np.split(evidence, [4, 8, 10], axis=1)
-        if convention := misread_convention(boxes, sizes, mask_boxes, areas[:, 0]):
+        own_boxes = self.records.is_coco_json  # the other readers make theirs in COCO's way
+        if convention := own_boxes and misread_convention(boxes, sizes, mask_boxes, areas[:, 0]):
             record, photo = accepted[0]
             example = f"{_name(record, photo)} has {record.get('bbox')}"
             self.problems.add(
@@ -277,11 +293,13 @@ class _Reader:
             self.problems.add(
                 f"{_name(record, photo)} has the bbox {record.get('bbox')}, outside its image of "
                 f"{photo.width}x{photo.height}",
-                _BOX_ADVICE,
+                self.box_advice,
             )
 
         # A tiny object's box and mask may differ by rounding alone.
-        apart = (box_iou(boxes, mask_boxes) < 0.25) & (abs(boxes - mask_boxes).max(1) > 3)
+        apart = (
+            own_boxes & (box_iou(boxes, mask_boxes) < 0.25) & (abs(boxes - mask_boxes).max(1) > 3)
+        )
         misfits = Findings()
         for record, photo in (accepted[i] for i in np.flatnonzero(apart & sized & ~outside)):
             photo.doubtful = True
@@ -294,6 +312,22 @@ class _Reader:
             self.dataset.maskless.extend(misfits)
 
 
-def _name(annotation: _Record, photo: Photo | None) -> str:
+def _clipped(box: Box, photo: Photo) -> Box:
+    """The part in the image, if there is one. A detection never overhangs it."""
+    x, y, width, height = box
+    left, top = max(x, 0.0), max(y, 0.0)
+    across, down = min(x + width, photo.width) - left, min(y + height, photo.height) - top
+    # Rounded, or the same box would differ from format to format in its last bits.
+    clipped = round(left, 6), round(top, 6), round(across, 6), round(down, 6)
+    return clipped if across > 0 and down > 0 else box
+
+
+def _image_name(image: Record) -> str:
+    return image.get(WHERE) or f"image {id_key(image['id'])} ({image['file_name']})"
+
+
+def _name(annotation: Record, photo: Photo | None) -> str:
+    if WHERE in annotation:
+        return annotation[WHERE]
     name = f"annotation {annotation['id']}" if "id" in annotation else "an annotation"
     return name if photo is None else f"{name} ({os.path.basename(photo.path)})"

@@ -1,5 +1,6 @@
 """Classes are known by name: models, checkpoints and datasets each number them in their own way."""
 
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +50,14 @@ class Classes:
         names = self.names + new.names
         ids = (*(self.ids or ()), *(new.ids or ()))
         return Classes(names, ids if len(set(ids)) == len(names) else (*range(1, len(names) + 1),))
+
+    def look_alikes(self) -> list[tuple[str, str]]:
+        """Names that differ only as a slip would make them. Single letters may be meant to."""
+        first: dict[str, str] = {}
+        plain = (unicodedata.normalize("NFKC", name).casefold().strip(" .") for name in self.names)
+        pairs = zip(plain, self.names, strict=True)
+        firsts = [(first.setdefault(key, name), name) for key, name in pairs if len(key) > 1]
+        return [(one, other) for one, other in firsts if one != other]
 
     def __str__(self) -> str:
         return ", ".join(map(repr, self.names[:10])) + (", ..." if len(self) > 10 else "")

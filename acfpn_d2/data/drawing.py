@@ -57,7 +57,7 @@ def draw_samples(dataset: Dataset, folder: Path, count: int) -> None:
     for number, photo in enumerate(dataset.samples(count), 1):
         labels = [
             {**one, "category_name": dataset.classes.names[one["category_id"]]}
-            for one in photo.record()["annotations"]
+            for one in photo.record(len(dataset.keypoint_names))["annotations"]
         ]
         picture = draw_objects(as_photo(photo.path), labels)
         picture.save(folder / f"{number:02}_{Path(photo.path).stem}.jpg", quality=90)

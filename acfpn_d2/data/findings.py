@@ -39,5 +39,5 @@ class Findings:
             lines.append(f"  {advice}")
         return "\n".join(lines)
 
-    def refusal(self, json_file: Path) -> InputError:
-        return InputError(f"{json_file} can't be used:\n{self.render(json_file.name)}")
+    def refusal(self, source: Path) -> InputError:
+        return InputError(f"{source} can't be used:\n{self.render(source.name)}")

@@ -210,6 +210,17 @@ def _inspect(path: str, decode: bool) -> ImageHeader | str:
     return ImageHeader(*((height, width) if sideways else (width, height)), orientation, look)
 
 
+def file_digest(path: str) -> bytes:
+    status = os.stat(path)
+    return _digest(path, status.st_size, status.st_mtime_ns)
+
+
+@cache
+def _digest(path: str, size: int, changed_at: int) -> bytes:
+    with open(path, "rb") as file:
+        return blake2b(file.read(), digest_size=16).digest()
+
+
 def _hash(image: Image.Image) -> int:
     pixels = image.convert("RGBA") if image.mode in ("P", "1") else image
     return int.from_bytes(blake2b(pixels.tobytes(), digest_size=8).digest(), "big")

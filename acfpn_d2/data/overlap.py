@@ -2,15 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterable
-from functools import cache, lru_cache
-from hashlib import sha256
-from pathlib import Path
+from functools import lru_cache
 from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 
-from .catalog import is_benchmark, registered_dataset
+from .catalog import HELD_OUT, is_benchmark, registered_dataset
+from .images import file_digest
+
+
+def held_out_images(cfg: CfgNode) -> set[str]:
+    dataset = registered_dataset(HELD_OUT) if HELD_OUT in cfg.DATASETS.TEST else None
+    return {photo.path for photo in dataset.photos} if dataset else set()
 
 
 def leaked_images(cfg: CfgNode) -> set[str]:
@@ -30,26 +34,17 @@ def is_training_set(cfg: CfgNode, name: str) -> bool:
 
 def _shared(cfg: CfgNode, test_sets: Iterable[str]) -> tuple[set[str], int]:
     """The training images that have a copy in those sets, and the number of all training images."""
-    scored = _looks(name for name in test_sets if name not in cfg.DATASETS.TRAIN)
+    scored = _looks(name for name in test_sets if name not in (*cfg.DATASETS.TRAIN, HELD_OUT))
     if not scored:
         return set(), 0
     trained, looks = _looks(cfg.DATASETS.TRAIN), set(scored.values()) - {None}
     # Only files of a size that both sides have are read, and each once: BMPs all have one size.
     sizes = {path: os.path.getsize(path) for path in (*scored, *trained)}
     common = {sizes[path] for path in scored} & {sizes[path] for path in trained}
-    digests = {
-        path: _digest(path, size, os.stat(path).st_mtime_ns)
-        for path, size in sizes.items()
-        if size in common
-    }
+    digests = {path: file_digest(path) for path, size in sizes.items() if size in common}
     contents = {digests[path] for path in scored if path in digests}
     shared = {path for path in trained if trained[path] in looks or digests.get(path) in contents}
     return shared, len(trained)
-
-
-@cache
-def _digest(path: str, size: int, changed_at: int) -> bytes:
-    return sha256(Path(path).read_bytes()).digest()
 
 
 def _looks(names: Iterable[str]) -> dict[str, int | None]:

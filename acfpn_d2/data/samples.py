@@ -14,11 +14,12 @@ from detectron2.data import (
 )
 from torch.utils.data import get_worker_info
 
+from ..config import assign
 from ..errors import InputError
 from .catalog import classes_of, model_classes
 from .images import read_image
 from .local_masks import LocalMasks, source_grid
-from .overlap import leaked_images
+from .overlap import held_out_images, leaked_images
 from .resize import InferenceResize
 from .window import RandomWindow, zooms
 
@@ -30,7 +31,7 @@ def training_records(cfg: CfgNode) -> Any:
     """The images that are trained on, with their objects' classes in the model's order."""
     classes, data = model_classes(cfg), cfg.DATASETS
     keypoints = cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE if cfg.MODEL.KEYPOINT_ON else 0
-    sets, leaked = [], leaked_images(cfg)
+    sets, leaked = [], leaked_images(cfg) | held_out_images(cfg)
     for number, name in enumerate(data.TRAIN):
         proposals = [data.PROPOSAL_FILES_TRAIN[number]] if cfg.MODEL.LOAD_PROPOSALS else None
         without_empty = cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
@@ -76,6 +77,8 @@ class Mapper(DatasetMapper):
 
     @classmethod
     def from_config(cls, cfg: CfgNode, is_train: bool = True) -> dict[str, Any]:
+        if not is_train and cfg.MODEL.KEYPOINT_ON:  # it would ask the training sets for flip pairs
+            assign(cfg := cfg.clone(), {"MODEL.KEYPOINT_ON": False})
         options = super().from_config(cfg, is_train)
         options["keep_contrast"] = cfg.INPUT.get("KEEP_CONTRAST", True)
         if not is_train:
@@ -130,7 +133,11 @@ class Mapper(DatasetMapper):
         del record["annotations"]
         for one in objects:
             del one["segmentation"]
-            detection_utils.transform_instance_annotations(one, applied, size)
+            if not self.use_keypoint:
+                one.pop("keypoints", None)
+            detection_utils.transform_instance_annotations(
+                one, applied, size, keypoint_hflip_indices=self.keypoint_hflip_indices
+            )
         found = detection_utils.annotations_to_instances(objects, size)
         if objects and masks is not None:
             found.gt_masks = masks.whole() if self.instance_mask_format == "bitmask" else masks
@@ -144,11 +151,7 @@ class Mapper(DatasetMapper):
         """Where detectron2 would decode RLE at the photo's size, or refuse it beside polygons."""
         masks = [one["segmentation"] for one in objects]
         counts = [mask["counts"] for mask in masks if isinstance(mask, dict)]
-        if (
-            not counts
-            or self.use_keypoint
-            or not all(isinstance(one, str | bytes) for one in counts)
-        ):
+        if not counts or not all(isinstance(one, str | bytes) for one in counts):
             return None
         grid = source_grid(applied.transforms, record["height"], record["width"])
         return None if grid is None else LocalMasks.of(masks, applied, grid)

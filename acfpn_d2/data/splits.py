@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Mapping
-from pathlib import Path
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
@@ -11,23 +10,27 @@ from detectron2.utils.file_io import PathManager
 
 from ..errors import InputError
 from ..modeling.detectors import head_key, head_setting
-from .catalog import Provenance, classes_of, register_dataset, registered_dataset
+from .catalog import HELD_OUT, Provenance, classes_of, register, registered_dataset
 from .classes import Classes
 from .dataset import Dataset
-from .formats import read_coco
+from .hold_out import hold_out
 from .overlap import is_training_set, leaked_images
+from .sources import path_and_choices, read_dataset
 from .summary import crowded_images, headline, require_objects, require_visible, untrainable_classes
 
 logger = logging.getLogger(__name__)
 
 
 def is_file_name(name: str) -> bool:
-    """A dataset may be named by its JSON file, so that a run's config is all that a rerun needs."""
+    """A dataset may be named by its path, so that a run's config is all that a rerun needs."""
     return os.path.isabs(name) or name.lower().endswith(".json")
 
 
 def short_name(name: str) -> str:
-    return Path(name).stem if is_file_name(name) else name
+    if not is_file_name(name):
+        return name
+    path, choices = path_and_choices(name)
+    return "_".join([path.stem, *choices])
 
 
 def open_datasets(cfg: CfgNode, train: bool, earlier: Mapping[str, Provenance]) -> list[str]:
@@ -35,13 +38,17 @@ def open_datasets(cfg: CfgNode, train: bool, earlier: Mapping[str, Provenance]) 
 
     Args:
         train: open the training sets too.
-        earlier: a checkpoint's datasets, for the names that only its own program registered.
+        earlier: a checkpoint's datasets, for the names that only its own program registered, and
+            for the images that it held out.
 
     Returns:
         The datasets' names.
     """
-    image_roots, reports = _image_roots(cfg, train), []
+    holds_out = HELD_OUT in cfg.DATASETS.TEST
+    image_roots, reports = _image_roots(cfg, train or holds_out), []
     for name, image_root in image_roots.items():
+        if name == HELD_OUT:
+            continue
         labels = name if is_file_name(name) else None
         if labels is None and name not in DatasetCatalog and "images" in earlier.get(name, {}):
             labels, image_root = earlier[name]["labels"], earlier[name]["images"]
@@ -49,14 +56,28 @@ def open_datasets(cfg: CfgNode, train: bool, earlier: Mapping[str, Provenance]) 
             if labels is None:
                 _require_files(name)
             else:
-                dataset = read_coco(labels, image_root, masks=cfg.MODEL.MASK_ON)
+                dataset = read_dataset(labels, image_root, masks=cfg.MODEL.MASK_ON)
                 logger.info(headline(dataset))
-                register_dataset(name, dataset)
+                register(name, dataset)
         except InputError as error:
             reports.append(str(error))
     if reports:
         raise InputError("\n".join(reports))
+    if holds_out:
+        keys = earlier.get(HELD_OUT, {}).get("held_out")
+        register(HELD_OUT, draw_held_out(cfg, cfg.DATASETS.VAL_SPLIT, keys))
     return list(image_roots)
+
+
+def draw_held_out(cfg: CfgNode, share: float, earlier: list[str] | None = None) -> Dataset:
+    """Of training sets that are open. It is empty if they can't spare an image."""
+    datasets = {name: registered_dataset(name) for name in cfg.DATASETS.TRAIN}
+    if not datasets or None in datasets.values():
+        raise InputError(
+            "--val-split holds out images of --train-data, or of sets that "
+            f"acfpn_d2.register_dataset has read, but DATASETS.TRAIN is {list(datasets)}."
+        )
+    return hold_out(HELD_OUT, list(filter(None, datasets.values())), share, earlier)
 
 
 def _image_roots(cfg: CfgNode, train: bool) -> dict[str, str]:
@@ -69,7 +90,7 @@ def _image_roots(cfg: CfgNode, train: bool) -> dict[str, str]:
         earlier = image_roots.get(name)
         if image_root and not is_file_name(name):
             raise InputError(
-                f"The image folder {image_root} needs its JSON file, but the dataset is {name}. "
+                f"The image folder {image_root} needs its labels, but the dataset is {name}. "
                 "Give --train-data or --val-data too."
             )
         if earlier and image_root and earlier != image_root:
@@ -81,9 +102,9 @@ def _image_roots(cfg: CfgNode, train: bool) -> dict[str, str]:
 def _require_files(name: str) -> None:
     if name not in DatasetCatalog:
         raise InputError(
-            f"No dataset is registered as {name!r}. Give a COCO JSON file with --train-data or "
+            f"No dataset is registered as {name!r}. Give your labels with --train-data or "
             "--val-data, name the module that registers it with --import, or call "
-            "acfpn_d2.register_coco."
+            "acfpn_d2.register_dataset."
         )
     metadata = MetadataCatalog.get(name)
     for path in (metadata.get("json_file"), metadata.get("image_root")):
@@ -98,7 +119,7 @@ def check_train_set(cfg: CfgNode, name: str) -> None:
     dataset = registered_dataset(name)
     if dataset is None:
         return
-    masks, source = cfg.MODEL.MASK_ON, dataset.json_file.name
+    masks, source = cfg.MODEL.MASK_ON, dataset.source.name
     _require_usable(cfg, dataset)
     require_objects(dataset, masks)
     if left_out := dataset.left_out(masks):
@@ -149,14 +170,24 @@ def check_test_set(cfg: CfgNode, name: str, model: Classes) -> None:
 def warn_of_crowded_images(cfg: CfgNode, name: str) -> None:
     dataset = registered_dataset(name)
     if dataset and (crowded := crowded_images(dataset, cfg.TEST.DETECTIONS_PER_IMAGE)):
-        logger.warning(crowded.render(dataset.json_file.name))
+        logger.warning(crowded.render(dataset.source.name))
 
 
 def _require_usable(cfg: CfgNode, dataset: Dataset) -> None:
-    if cfg.MODEL.KEYPOINT_ON:
-        raise InputError(
-            f"MODEL.KEYPOINT_ON is True, but only boxes and masks are read from "
-            f"{dataset.json_file}. Register it with detectron2's register_coco_instances."
-        )
+    if cfg.MODEL.KEYPOINT_ON and dataset.bad_keypoints:
+        raise dataset.bad_keypoints.refusal(dataset.source)
+    if cfg.MODEL.KEYPOINT_ON and dataset.object_count:
+        count, names = cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS, cfg.MODEL.get("KEYPOINT_NAMES")
+        own = list(dataset.keypoint_names)
+        if len(own) != count or (names and own != list(names)):
+            raise InputError(
+                f"MODEL.KEYPOINT_ON is True, but the keypoints of {dataset.source} are "
+                f"{own or 'missing'}, and the model has {list(names or ()) or count}. Give every "
+                "set the same ones in the same order, or set MODEL.KEYPOINT_ON False."
+            )
+        if len(sigmas := cfg.TEST.KEYPOINT_OKS_SIGMAS) != count and (sigmas or count != 17):
+            raise InputError(
+                f"TEST.KEYPOINT_OKS_SIGMAS is {sigmas}, but there are {count} keypoints."
+            )
     if dataset.too_many_left_out(cfg.MODEL.MASK_ON):
-        raise dataset.left_out(cfg.MODEL.MASK_ON).refusal(dataset.json_file)
+        raise dataset.left_out(cfg.MODEL.MASK_ON).refusal(dataset.source)

@@ -7,8 +7,10 @@ from collections import Counter
 from tabulate import tabulate
 
 from ..errors import InputError
+from .classes import Classes
 from .dataset import Dataset
 from .findings import Findings
+from .window import scale_within
 
 _SIZE_LIMITS = (32**2, 96**2)  # COCO's small, medium and large
 _LEAST_SIDE = 3  # pixels; the finest level has a cell for every 4
@@ -21,7 +23,8 @@ def headline(dataset: Dataset) -> str:
         (len(dataset.classes.names), "class", "classes"),
     )
     sizes = ", ".join(f"{count:,} {one if count == 1 else many}" for count, one, many in counts)
-    return f"{dataset.json_file.name}: {sizes}; images in {dataset.image_root}"
+    sizes += f", {len(dataset.keypoint_names)} keypoints" if dataset.keypoints else ""
+    return f"{dataset.source.name}: {sizes}; images in {dataset.image_root}"
 
 
 def class_table(dataset: Dataset) -> str:
@@ -44,20 +47,19 @@ def class_table(dataset: Dataset) -> str:
 def require_objects(dataset: Dataset, masks: bool) -> None:
     if not any(one.trainable(masks) for one in dataset.annotations()):
         cause = "all its annotations have iscrowd 1" if dataset.object_count else "it has no labels"
-        raise InputError(f"{dataset.json_file} has nothing to train on: {cause}.")
+        raise InputError(f"{dataset.source} has nothing to train on: {cause}.")
 
 
 def require_visible(dataset: Dataset, short: int, long: int) -> None:
     """Refuse a training size that shrinks most of the objects to nothing."""
     lost = 0
-    for photo in dataset.photos if short else ():
-        sides = photo.width, photo.height
-        if (scale := min(short / min(sides), long / max(sides))) < 1:
+    for photo in dataset.photos:
+        if (scale := scale_within((photo.width, photo.height), short, long)) < 1:
             areas = (one.box[2] * one.box[3] for one in photo.annotations)
             lost += sum(scale * math.sqrt(area) < _LEAST_SIDE for area in areas)
     if lost > dataset.object_count / 2:
         raise InputError(
-            f"{dataset.json_file}: at a short side of {short} pixels, {lost:,} of its "
+            f"{dataset.source}: at a short side of {short} pixels, {lost:,} of its "
             f"{dataset.object_count:,} objects shrink to under {_LEAST_SIDE} pixels, and can't be "
             "learned. Raise INPUT.MIN_SIZE_TRAIN and INPUT.MIN_SIZE_TEST, or cut the images into "
             "tiles."
@@ -79,6 +81,14 @@ def untrainable_classes(dataset: Dataset, masks: bool) -> Findings:
             )
         else:
             findings.add(f"class {name!r} has no object", "A model can't learn such a class.")
+    return findings
+
+
+def look_alike_classes(classes: Classes) -> Findings:
+    findings = Findings()
+    for one, other in classes.look_alikes():
+        advice = "Classes are matched by their exact names. If these are one, spell them alike."
+        findings.add(f"{one!r} and {other!r} are two classes", advice)
     return findings
 
 

@@ -19,6 +19,11 @@ def zooms(cfg: CfgNode) -> bool:
     return zoom != [1, 1]
 
 
+def scale_within(shape: tuple[int, ...], short: int, long: int) -> float:
+    """The factor by which detectron2's two limits resize an image."""
+    return min(short / min(shape), long / max(shape)) if short else 1.0
+
+
 class RandomWindow(transforms.Augmentation):
     """``INPUT.ZOOM``, around the size that ``INPUT.MIN_SIZE_TRAIN`` gives."""
 
@@ -29,19 +34,16 @@ class RandomWindow(transforms.Augmentation):
         self.sides = list(range(min(sides), max(sides) + 1)) if by_range else sides
         self.long, self.zoom = given.MAX_SIZE_TRAIN, given.ZOOM
 
-    def _scale(self, shape: tuple[int, ...], short: int) -> float:
-        return min(short / min(shape), self.long / max(shape)) if short else 1.0
-
     def shrinking(self, height: int, width: int) -> transforms.Transform:
         """To the most detail that any window shows."""
-        scale = self._scale((height, width), max(self.sides)) * self.zoom[1]
+        scale = scale_within((height, width), max(self.sides), self.long) * self.zoom[1]
         if scale >= 1 or 0 in self.sides:
             return transforms.NoOpTransform()
         return transforms.ResizeTransform(height, width, *_scaled((height, width), scale))
 
     def get_transform(self, image: np.ndarray) -> transforms.Transform:
         own = image.shape[:2]
-        scale = self._scale(own, np.random.choice(self.sides))
+        scale = scale_within(own, np.random.choice(self.sides), self.long)
         zoomed = _scaled(own, scale * math.exp(np.random.uniform(*np.log(self.zoom))))
         usual = [max(round(side * scale / _UNIT), 1) * _UNIT for side in own]
         height, width = np.minimum(usual, zoomed)

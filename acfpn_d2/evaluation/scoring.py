@@ -1,6 +1,7 @@
 """COCO's scores, by faster-coco-eval. They equal pycocotools'."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -51,9 +52,9 @@ def score(
         for row in rows:
             del row["bbox"]  # or a mask's size would be its box's area
     scorer = COCOeval_faster(labels, labels.loadRes(rows), task, print_function=logger.debug)
-    if task != "keypoints":
+    if task != "keypoints" or _most_with_keypoints(truth) > scorer.params.maxDets[-1]:
         scorer.params.maxDets = [max_detections]
-    elif keypoint_sigmas:
+    if task == "keypoints" and keypoint_sigmas:
         scorer.params.kpt_oks_sigmas = np.array(keypoint_sigmas)
     if image_ids is not None:
         scorer.params.imgIds = [image[id_] for id_ in image_ids]
@@ -66,3 +67,8 @@ def score(
     by_size = np.moveaxis(scorer.eval["precision"][..., -1], 3, 0)  # size, IoU, recall, class
     overall = by_size[0]
     return Scores([*map(mean, (overall, overall[0], overall[5], *by_size[1:]))], scorer.eval)
+
+
+def _most_with_keypoints(truth: dict[str, Any]) -> int:
+    labelled = (one for one in truth["annotations"] if one.get("num_keypoints"))
+    return max(Counter(one["image_id"] for one in labelled).values(), default=0)

@@ -6,14 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
+from ..data.locate import is_image
 from ..errors import InputError
+from ..paths import walk_files
 
-# With cameras' formats that Pillow may not read, so that those are reported and not passed over.
-_IMAGE = re.compile(
-    r"\.(jpe?g|jpe|jfif|mpo|png|bmp|tiff?|webp|gif|avif|jp2|jxl|p[pgn]m"
-    r"|hei[cf]|dng|cr[23]|nef|arw|raf|orf|rw2)$",
-    re.IGNORECASE,
-)
 _VIDEO = re.compile(
     r"\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|m?ts|m2ts?|vob|mxf|ogv|dv|asf|wmv|flv|3g[p2]|h?26[45]|hevc)$",
     re.IGNORECASE,
@@ -67,16 +63,7 @@ def _walk(top: str, problems: list[str]) -> Iterator[str]:
     def note(error: OSError) -> None:
         problems.append(f"{error.filename} can't be read: {error.strerror}.")
 
-    visited = set()
-    for folder, folders, files in os.walk(top, onerror=note, followlinks=True):
-        if (real := os.path.realpath(folder)) in visited:  # a link back up
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        for name in sorted(files):
-            if not name.startswith(".") and (_IMAGE.search(name) or _VIDEO.search(name)):
-                yield os.path.join(folder, name)
+    return (path for path in walk_files(top, note) if is_image(path) or _VIDEO.search(path))
 
 
 def _free_name(relative: PurePath, taken: set[str]) -> PurePath:

@@ -45,12 +45,14 @@ class Predictor:
     Attributes:
         class_names: by ``instances.pred_classes``.
         class_ids: the classes' ids in the training set, or None if the checkpoint lacks them.
+        keypoint_names: by ``instances.pred_keypoints``' second axis; empty if they are not known.
     """
 
     def __init__(self, cfg: CfgNode, model: nn.Module, classes: Classes) -> None:
         self.cfg, self.model, self.classes = cfg, model.eval(), classes
         self.class_names = list(classes.names)
         self.class_ids = list(classes.ids) if classes.ids else None
+        self.keypoint_names = list(cfg.MODEL.get("KEYPOINT_NAMES", ()))
         self._resize = InferenceResize(cfg)
 
     @classmethod

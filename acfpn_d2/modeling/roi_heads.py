@@ -1,4 +1,4 @@
-"""Cascade R-CNN's heads, with a limit on the regions that the mask head trains on."""
+"""Cascade R-CNN's heads, with a limit on the regions that masks and keypoints train on."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ class LeanCascadeROIHeads(CascadeROIHeads):
     all teach the same mask.
 
     Args:
-        masks_per_image: ``MODEL.ROI_MASK_HEAD.BATCH_SIZE_PER_IMAGE``. 0 takes all.
+        masks_per_image: ``MODEL.ROI_MASK_HEAD.BATCH_SIZE_PER_IMAGE``, for keypoints too. 0: all.
     """
 
     @configurable
@@ -31,7 +31,14 @@ class LeanCascadeROIHeads(CascadeROIHeads):
         return {**super().from_config(cfg, input_shape), "masks_per_image": limit}
 
     def _forward_mask(self, features: dict[str, Tensor], instances: list[Instances]) -> Any:
-        if self.training and self.mask_on and self.masks_per_image > 0:
-            foreground, _ = select_foreground_proposals(instances, self.num_classes)
-            instances = [one[: self.masks_per_image] for one in foreground]  # they are shuffled
-        return super()._forward_mask(features, instances)
+        return super()._forward_mask(features, self._some(instances) if self.mask_on else instances)
+
+    def _forward_keypoint(self, features: dict[str, Tensor], instances: list[Instances]) -> Any:
+        some = self._some(instances) if self.keypoint_on else instances
+        return super()._forward_keypoint(features, some)
+
+    def _some(self, instances: list[Instances]) -> list[Instances]:
+        if not (self.training and self.masks_per_image > 0):
+            return instances
+        foreground, _ = select_foreground_proposals(instances, self.num_classes)
+        return [one[: self.masks_per_image] for one in foreground]  # they are shuffled

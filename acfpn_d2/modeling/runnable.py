@@ -19,7 +19,7 @@ from .precision import reduced_dtype
 
 logger = logging.getLogger(__name__)
 
-_LONG_OVER_SHORT = 1333 / 800  # detectron2's two limits
+LONG_OVER_SHORT = 1333 / 800  # detectron2's two limits
 
 
 def make_runnable(draft: Draft, stored: Mapping[str, Any]) -> None:
@@ -30,7 +30,7 @@ def make_runnable(draft: Draft, stored: Mapping[str, Any]) -> None:
     for phase in ("TRAIN", "TEST"):
         _lift_long_side(draft, f"INPUT.MIN_SIZE_{phase}", f"INPUT.MAX_SIZE_{phase}", stored)
     _note_chosen_limits(draft, stored)
-    _check_tasks(draft.cfg)
+    check_tasks(draft.cfg)
 
 
 def _choose_device(draft: Draft) -> None:
@@ -59,7 +59,7 @@ def _lift_long_side(draft: Draft, short: str, long: str, stored: Mapping[str, An
         limit = stored[long]
     else:
         largest = max(values[short]) if isinstance(values[short], list) else values[short]
-        limit = max(values[long], math.ceil(largest * _LONG_OVER_SHORT))
+        limit = max(values[long], math.ceil(largest * LONG_OVER_SHORT))
     draft.suggest({long: limit}, f"For {short} {values[short]}", up_to=origin)
     draft.put({long: limit}, origin)
 
@@ -75,7 +75,7 @@ def _note_chosen_limits(draft: Draft, stored: Mapping[str, Any]) -> None:
     draft.put({"TEST.FIXED_LIMITS": sorted(fixed)}, Origin.RUN)
 
 
-def _check_tasks(cfg: CfgNode) -> None:
+def check_tasks(cfg: CfgNode) -> None:
     tuned = cfg.MODEL.COMPILE or cfg.MODEL.PRECISION != "float32"
     if tuned and not is_a(cfg, ACFPNRCNN, ACFPNRetinaNet):
         raise InputError(

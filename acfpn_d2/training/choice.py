@@ -12,13 +12,16 @@ from ..checkpoint.timm_weights import NETWORK, PRETRAINED, is_timms
 from ..config import Draft, Origin
 from ..config.files import find_config
 from ..config.values import parse
+from ..data.catalog import HELD_OUT, registered_dataset
 from ..data.dataset import LEFT_OUT_SHARE
+from ..data.overlap import held_out_images
+from ..modeling.runnable import check_tasks
 
 logger = logging.getLogger(__name__)
 
 # With less time than this for each image, a CPU gets further with a network of a third the size.
 _QUICK_NETWORK, _SECONDS_PER_IMAGE, _MOST_IMAGES = "convnext_pico.d1_in1k", 4, 500
-_MASKS = "MODEL.MASK_ON"
+_MASKS, _KEYPOINTS = "MODEL.MASK_ON", "MODEL.KEYPOINT_ON"
 
 
 def asked_for(typed: Mapping[str, Any]) -> str | None:
@@ -52,16 +55,42 @@ def choose_network(draft: Draft) -> None:
     cfg, minutes = draft.cfg, draft.cfg.SOLVER.MINUTES
     if minutes and cfg.MODEL.DEVICE == "cpu" and cfg.MODEL.WEIGHTS == PRETRAINED:
         images = sum(len(DatasetCatalog.get(name)) for name in cfg.DATASETS.TRAIN)
+        images -= len(held_out_images(cfg))
         if 60 * minutes < _SECONDS_PER_IMAGE * min(images, _MOST_IMAGES):
             why = f"For {images:,} images in {minutes:g} minutes"
             draft.suggest({NETWORK: _QUICK_NETWORK}, why, up_to=Origin.SHIPPED)
 
 
 def choose_task(draft: Draft) -> None:
-    """Masks, if the training and the validation sets all have them."""
+    _choose_masks(draft)
+    _choose_keypoints(draft)
+    check_tasks(draft.cfg)
+
+
+def _choose_keypoints(draft: Draft) -> None:
+    """Unless they are an extra that only some of the masked objects have, as in COCO."""
+    datasets = list(filter(None, map(registered_dataset, draft.cfg.DATASETS.TRAIN)))
+    if draft.is_chosen(_KEYPOINTS) or not any(dataset.has_keypoints for dataset in datasets):
+        return
+    objects = [one for dataset in datasets for one in dataset.annotations() if not one.crowd]
+    lacking = sum(one.keypoints is None for one in objects)
+    if draft.cfg.MODEL.MASK_ON and lacking > LEFT_OUT_SHARE * len(objects):
+        logger.warning(
+            f"The keypoints are not learned, as {lacking:,} of the {len(objects):,} objects have "
+            f"only a mask. {_KEYPOINTS} True learns them."
+        )
+    else:
+        draft.put({_KEYPOINTS: True}, Origin.SHIPPED)
+        logger.info("The objects have keypoints, which the model learns too.")
+
+
+def _choose_masks(draft: Draft) -> None:
+    """If the training and the validation sets all have them."""
     if draft.is_chosen(_MASKS):
         return
     for name in (*draft.cfg.DATASETS.TRAIN, *draft.cfg.DATASETS.TEST):
+        if name == HELD_OUT:  # it is a part of the others
+            continue
         records = DatasetCatalog.get(name)
         objects = (one for record in records for one in record.get("annotations", ()))
         masks = [one.get("segmentation") or None for one in objects if not one.get("iscrowd")]

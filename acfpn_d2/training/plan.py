@@ -12,9 +12,17 @@ from ..checkpoint.adoption import adopt
 from ..checkpoint.timm_weights import NETWORK, require_own_keys, starting_weights
 from ..config import Draft, Origin, roles
 from ..data import splits
-from ..data.catalog import Provenance, classes_of, model_classes, provenance, training_classes
+from ..data.catalog import (
+    HELD_OUT,
+    Provenance,
+    classes_of,
+    model_classes,
+    provenance,
+    training_classes,
+)
 from ..data.classes import Classes
 from ..data.samples import training_records
+from ..data.summary import look_alike_classes
 from ..data.window import zooms
 from ..errors import InputError
 from ..modeling.detectors import head_key, head_setting
@@ -23,12 +31,16 @@ from ..modeling.timm_network import uses_timm
 from ..paths import absolute
 from . import defaults, optimizer, schedule
 from .choice import choose_network, choose_task
+from .keypoints import fit_keypoints
 from .recipe import fit_recipe, note_unchanged
 from .request import Request, find_missing_config, open_config, weights_to_score
 from .resume import changes_on_resume
 from .run_folder import RunFolder, Stamp
+from .validation import hold_out_by_default, open_data
 
 logger = logging.getLogger(__name__)
+
+_GATES = "SOLVER.GATE_MULTIPLIER"
 
 
 @dataclass(frozen=True)
@@ -83,6 +95,8 @@ def _plan_training(draft: Draft, request: Request) -> Plan:
     if cfg.SOLVER.AMP.ENABLED and not cfg.MODEL.DEVICE.startswith("cuda"):
         raise InputError("SOLVER.AMP.ENABLED needs a GPU. On the CPU, use MODEL.PRECISION reduced.")
     require_own_keys(draft)
+    if latest and latest.is_ours:  # its config may have another since
+        draft.suggest({_GATES: latest.settings[_GATES]}, "The run has", up_to=Origin.RUN)
     optimizer.check(cfg)
     zooms(cfg)  # it refuses a bad value
     schedule.keep_budget(draft, latest)
@@ -90,10 +104,16 @@ def _plan_training(draft: Draft, request: Request) -> Plan:
     schedule.fit_to_batch(draft, request.world_size, request.epochs)
 
     weights = latest or start
-    names = _open_training_data(draft, request, weights.datasets if weights else {})
+    # Only a run that goes on is bound to the images that it held out.
+    earlier = {
+        k: v for k, v in (weights.datasets if weights else {}).items() if latest or k != HELD_OUT
+    }
+    names = _open_training_data(draft, request, earlier)
     if not had_config and start is None:
+        names += hold_out_by_default(draft)
         choose_task(draft)
         choose_network(draft)
+    fit_keypoints(draft)
     _check_training_data(cfg)
     if weights is None and cfg.MODEL.WEIGHTS:
         weights = starting_weights(draft)
@@ -135,12 +155,12 @@ def _plan_scoring(draft: Draft, request: Request) -> Plan:
     adopt(draft, weights, request.typed, roles.Use.SCORING)
     draft.put({"MODEL.WEIGHTS": weights.source}, Origin.RUN)
     _settle_folder(draft)
-    if not cfg.DATASETS.TEST:
-        raise InputError("DATASETS.TEST is empty. Give a COCO JSON file with --val-data.")
 
     unnamed = not cfg.MODEL.CLASS_NAMES
     with_train = unnamed and any(map(splits.is_file_name, cfg.DATASETS.TRAIN))
-    splits.open_datasets(cfg, with_train, weights.datasets)
+    open_data(draft, with_train, weights.datasets)
+    if not cfg.DATASETS.TEST:
+        raise InputError("DATASETS.TEST is empty. Give your labels with --val-data.")
     if unnamed:
         _name_classes(draft, weights)
     defaults.fit_limits(draft, cfg.DATASETS.TEST)
@@ -159,17 +179,19 @@ def _open_training_data(
 ) -> list[str]:
     cfg = draft.cfg
     if not cfg.DATASETS.TRAIN:
-        raise InputError("DATASETS.TRAIN is empty. Give a COCO JSON file with --train-data.")
+        raise InputError("DATASETS.TRAIN is empty. Give your labels with --train-data.")
     if "DATASETS.TRAIN" in request.typed and splits.is_file_name(cfg.DATASETS.TRAIN[0]):
         # COCO's validation set, or an earlier run's, has no bearing on the user's own data.
         others = {"DATASETS.TEST": [], "DATASETS.TEST_IMAGES": ""}
         draft.suggest(others, why="", up_to=Origin.CHECKPOINT)
-    return splits.open_datasets(cfg, True, earlier)
+    return open_data(draft, True, earlier)
 
 
 def _check_training_data(cfg: CfgNode) -> None:
     for name in cfg.DATASETS.TRAIN:
         splits.check_train_set(cfg, name)
+    if doubts := look_alike_classes(training_classes(cfg)):
+        logger.warning(doubts.render("The training data"))
     if not cfg.DATASETS.TEST:
         logger.info("There is no validation data, so the model will not be scored.")
 

@@ -17,6 +17,8 @@ from ..config import Draft, Origin
 from ..data.samples import training_records
 from ..errors import InputError
 from ..modeling.growing_limits import ROOM
+from ..modeling.runnable import LONG_OVER_SHORT
+from ..modeling.settings import BEYOND_THE_PAPER
 from ..modeling.timm_network import uses_timm
 from . import schedule
 
@@ -27,10 +29,12 @@ _ANCHORS, _SHAPES = "MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPE
 _SAMPLES = ("MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", "MODEL.ROI_MASK_HEAD.BATCH_SIZE_PER_IMAGE")
 _TRAINING_PROPOSALS = ("MODEL.RPN.PRE_NMS_TOPK_TRAIN", "MODEL.RPN.POST_NMS_TOPK_TRAIN")
 _BEFORE_NMS, _AFTER_NMS = "MODEL.RPN.PRE_NMS_TOPK_TEST", "MODEL.RPN.POST_NMS_TOPK_TEST"
+_KEYPOINT_HEAD = "MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS"
+_CONTEXT = ["MODEL.ACFPN.CEM.DILATIONS", *BEYOND_THE_PAPER]
 _FROM_SCRATCH = {"MODEL.BACKBONE.FREEZE_AT": 0, "SOLVER.BACKBONE_MULTIPLIER": 1.0}
 _NORM, _WORKERS = "MODEL.RESNETS.NORM", "DATALOADER.NUM_WORKERS"
 _FITTED = [*_SIZES, *_LONG_SIDES, *_LEVELS, _ANCHORS, _SHAPES, *_SAMPLES, *_TRAINING_PROPOSALS]
-_FITTED += [_BEFORE_NMS, _AFTER_NMS, *_FROM_SCRATCH, _NORM]
+_FITTED += [_BEFORE_NMS, _AFTER_NMS, *_FROM_SCRATCH, _NORM, _KEYPOINT_HEAD, *_CONTEXT]
 
 # The pixels that a small object should span, and the least and the greatest short side.
 _ON_CPU, _ON_GPU = (14, 256, 768), (32, 640, 1024)
@@ -108,7 +112,13 @@ def fit_recipe(draft: Draft, weights: Weights | None, resumed: bool, has_length:
             _keep(draft, stored, [*_LEVELS, _ANCHORS, _SHAPES])
         else:
             _fit_anchors(draft, objects)
+        if weights and "backbone.cem.fuse.weight" in weights.state:  # a trained context, too
+            _keep(draft, stored, _CONTEXT)
         _fit_samples(draft, objects.counts)
+        if stored.get("MODEL.KEYPOINT_ON"):
+            _keep(draft, stored, [_KEYPOINT_HEAD])
+        elif cfg.MODEL.KEYPOINT_ON and cfg.MODEL.ROI_HEADS.NAME == "LeanCascadeROIHeads":
+            _fit(draft, {_KEYPOINT_HEAD: [cfg.MODEL.FPN.OUT_CHANNELS] * 4})
         if weights is None:
             norm = {} if uses_timm(cfg) else {_NORM: "BN"}
             _fit(draft, {**_FROM_SCRATCH, **norm}, "With no pretrained weights")
@@ -142,7 +152,7 @@ def _fit_size(draft: Draft, objects: _Objects) -> None:
         wanted = min(np.clip(span / share, least, most), 2 * np.median(objects.images[:, 0]))
         short = max(round(wanted / 32), 2) * 32
         why = f"Small objects span {share:.1%} of an image's short side"
-    longs = {key: max(values[key], math.ceil(short * 5 / 3)) for key in _LONG_SIDES}
+    longs = {key: max(values[key], math.ceil(short * LONG_OVER_SHORT)) for key in _LONG_SIDES}
     _fit(draft, {_SIZES[0]: [short], _SIZES[1]: short, **longs}, why)
 
 

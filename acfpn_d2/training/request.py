@@ -74,7 +74,7 @@ def find_missing_config(draft: Draft, request: Request) -> Weights | None:
         if "DATASETS.TRAIN" not in request.typed:
             nothing = f"{_setting(draft, request, 'OUTPUT_DIR')} has no run to resume. "
             raise InputError(
-                f"{nothing if request.resume else ''}Give --train-data a COCO JSON file, or give "
+                f"{nothing if request.resume else ''}Give --train-data your labels, or give "
                 "--config-file, such as mask_rcnn_acfpn_R50."
             )
         if weights and not asked_for(request.typed):

@@ -16,6 +16,7 @@ from ..errors import InputError
 from ..paths import FULL_DISK, absolute, atomic_write, locked, make_folder
 
 CONFIG = "config.yaml"
+HELD_OUT_LIST = "val_split.txt"
 FINAL = "model_final"
 BEST = "model_best"
 _PERIODIC_KEPT = 3
@@ -100,7 +101,7 @@ class RunFolder:
 
     def write_text(self, name: str, text: str) -> None:
         with atomic_write(self.path / name) as file:
-            file.write(text.encode())
+            file.write(text.encode(errors="surrogateescape"))  # a path may not be UTF-8
 
     def save(self, name: str, content: dict[str, Any]) -> Path:
         path = self.checkpoint(name)

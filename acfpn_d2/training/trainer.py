@@ -33,8 +33,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..checkpoint import Weights, load_exactly, load_for_training
 from ..data.catalog import is_benchmark
+from ..data.embedded import lasting_name
 from ..data.loader import Loader
-from ..data.overlap import is_training_set
+from ..data.overlap import held_out_images, is_training_set
 from ..data.samples import Mapper, training_records
 from ..data.splits import short_name
 from ..errors import InputError
@@ -53,7 +54,7 @@ from .optimizer import build_optimizer
 from .plan import Plan, resolve
 from .progress_plot import plot_progress
 from .request import Request
-from .run_folder import CONFIG, Stamp
+from .run_folder import CONFIG, HELD_OUT_LIST, Stamp
 from .scores import SCORES, set_aside
 
 logger = logging.getLogger(__name__)
@@ -259,6 +260,8 @@ class Trainer(DefaultTrainer):
         folder.remove_partial_files()
         if self.start_iter < self.max_iter:
             folder.write_text(CONFIG, self.cfg.dump())
+            if held_out := sorted(map(lasting_name, held_out_images(self.cfg))):
+                folder.write_text(HELD_OUT_LIST, "".join(f"{path}\n" for path in held_out))
 
     def _divergence_advice(self) -> str:
         latest = self.checkpointer.folder.latest()
