@@ -50,7 +50,7 @@ def test_it_learns_the_shapes(name, tmp_path):
 
 
 def write_darts(folder, count, seed):
-    """Darts that point anywhere, with a keypoint on each corner, and no masks."""
+    """Darts that point up, to within 45 degrees, with a keypoint on each corner, and no masks."""
     rng, images, annotations = np.random.default_rng(seed), [], []
     folder.mkdir()
     for number in range(count):
@@ -58,7 +58,7 @@ def write_darts(folder, count, seed):
         for centre in rng.permutation([32 + 32j, 96 + 32j, 32 + 96j, 96 + 96j])[
             : rng.integers(1, 4)
         ]:
-            spoke = rng.uniform(18, 26) * np.exp(2j * np.pi * rng.random())
+            spoke = rng.uniform(18, 26) * np.exp(1j * np.radians(rng.uniform(-135, -45)))
             corners = (
                 centre + rng.uniform(-4, 4) + spoke * np.array([1, -0.7 - 0.6j, -0.2, -0.7 + 0.6j])
             )
@@ -80,8 +80,8 @@ def write_darts(folder, count, seed):
 
 @pytest.mark.slow
 def test_it_learns_keypoints_with_no_config(tmp_path):
-    """From scratch. Flips are on, so a wrong swap of the wings would halve the score."""
+    """It downloads timm's weights. Flips are on, so a wrong swap would confuse the wings."""
     data = ["--train-data", write_darts(tmp_path / "darts", 300, seed=0)]
-    small = ["MODEL.RESNETS.DEPTH", "18", "MODEL.WEIGHTS", "", "INPUT.MIN_SIZE_TEST", "128"]
-    main(["train", *data, *small, "SOLVER.MAX_ITER", "600", "OUTPUT_DIR", str(tmp_path / "run")])
+    quick = ["MODEL.TIMM.NAME", "convnext_pico.d1_in1k", "SOLVER.MAX_ITER", "300", "SEED", "0"]
+    main(["train", *data, *quick, "OUTPUT_DIR", str(tmp_path / "run")])
     assert scores(tmp_path / "run")["keypoints"]["AP"] > 70

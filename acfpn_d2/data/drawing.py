@@ -20,7 +20,7 @@ from .images import as_photo
 _LEGIBLE_SIDE = 480  # a smaller image is enlarged, so that its names can be read
 _PANEL_SIDE = 640
 _MASK_OPACITY = 110
-_KEYPOINT_SCORE = 0.05
+_KEYPOINT_SCORE = 0.01  # the peak of a heat map; a flat one has 0.0003
 
 
 def draw_objects(photo: Image.Image, objects: Iterable[Mapping[str, Any]]) -> Image.Image:
@@ -40,15 +40,17 @@ def draw_objects(photo: Image.Image, objects: Iterable[Mapping[str, Any]]) -> Im
     for one, colour in coloured:
         x, y, width, height = (value * zoom for value in one["bbox"])
         pen.rectangle((x, y, x + width, y + height), outline=colour, width=line)
-        for u, v, score in np.reshape(one.get("keypoints", ()), (-1, 3)) * (zoom, zoom, 1):
-            if score > _KEYPOINT_SCORE:
-                pen.ellipse((u - 2 * line, v - 2 * line, u + 2 * line, v + 2 * line), fill=colour)
         text = one["category_name"] + (f" {one['score']:.0%}" if "score" in one else "")
         text += " (crowd)" if one.get("iscrowd") else ""
         *_, right, bottom = pen.textbbox((2 * line, line), text, font)
         x, y = max(min(x, picture.width - right), 0), max(y - bottom, 0)
         pen.rectangle((x, y, x + right, y + bottom), fill=colour)
         pen.text((x + line, y), text, "black", font)
+    for one, colour in coloured:  # last, as a name would hide the points at its box's top
+        for u, v, score in np.reshape(one.get("keypoints", ()), (-1, 3)) * (zoom, zoom, 1):
+            if score > _KEYPOINT_SCORE:
+                dot = (u - 2 * line, v - 2 * line, u + 2 * line, v + 2 * line)
+                pen.ellipse(dot, fill=colour, outline="black")
     return picture
 
 
