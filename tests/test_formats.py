@@ -230,6 +230,8 @@ def test_yolo_files_that_do_not_pair_up(source, folder):
 
 def test_a_yaml_file_whose_images_have_no_labels_or_are_not_there(source, folder):
     data = tools.yolo_yaml(source, folder)
+    single = write(folder / "one.yaml", data.read_text().replace("/all", "/all/img2.png"))
+    assert objects(single) == objects(data)[1:2]
     shutil.rmtree(folder / "labels")
     assert "none of its 6 images has a label file" in problem(data)
     edit(data, "images/all", "images/none")

@@ -156,7 +156,9 @@ def test_a_folder_of_trains_is_no_split(coco, tmp_path):
 
 def test_voc_lists_and_labels_that_do_not_pair_up(coco, tmp_path):
     voc_devkit(coco, tmp_path / "export")
-    file = write(tmp_path / "export/VOCdevkit/VOC2007/ImageSets/Main/train.txt", "img1\nimg2.png\n")
+    file = write(
+        tmp_path / "export/VOCdevkit/VOC2007/ImageSets/Main/train.txt", "# ours\nimg1\nimg2.png\n"
+    )
     assert numbers(read_dataset(file).records()) == [1, 2]
     assert "none of the splits" in read_dataset(tmp_path / "export#train").warnings.render("")
     write(file, "img1\nimg9\n")

@@ -70,10 +70,8 @@ def _listed(records: Records, lists: Sequence[str], xml_files: Sequence[str]) ->
                 name = plain_name(line.replace("\\", "/"))
                 if xml := by_name.get(name) or by_name.get(os.path.splitext(name)[0]):
                     found.add(xml)
-                else:
-                    advice = (
-                        "Each line names an XML file, without .xml. Add it, or remove the line."
-                    )
+                elif not line.startswith("#"):
+                    advice = "Each line names an XML file. Add that file, or remove the line."
                     records.problems.add(f"{where} lists {line!r}, which has no labels", advice)
     return sorted(found)
 
@@ -88,18 +86,15 @@ def read(records: Records, files: Sequence[str], alone: bool = True) -> None:
                 raise Unusable(f"is <{root.tag}>, not <annotation>")
             named = (root.findtext("filename") or "").strip()
             if (image := images.of(file, named)) is None:
-                raise Unusable(
-                    f"is of the image {named or 'of its name'}, which is not there", NO_IMAGE
-                )
+                raise Unusable(f"has no image, such as {named or 'one of its name'}", NO_IMAGE)
             size = root.findtext("size/width"), root.findtext("size/height")
             image_id = records.add_image(place, image, *size)
             objects = list(root.iter("object"))
             in_cells = _counts_pixels(objects)
             for one in objects:
                 with records.reading(where := f"{place}, line {one.line}"):
-                    records.add_object(
-                        where, image_id, one.findtext("name"), **_read(one, in_cells)
-                    )
+                    fields = _read(one, in_cells)
+                    records.add_object(where, image_id, one.findtext("name"), **fields)
     if alone and len(files) > 1:
         images.warn_of_unlabelled()
 

@@ -167,12 +167,14 @@ def _keypoint_fields(content: Record, count: int) -> Record:
 
 
 def images_of(records: Records, entries: Sequence[Path]) -> list[str]:
-    """The images in each folder, at any depth, or on each list's lines."""
+    """Those that are named, in each folder at any depth, or on each list's lines."""
     found: list[str] = []
     for entry in entries:
         with records.reading(records.place(str(entry))):
-            if entry.is_dir():
-                found += filter(is_image, walk_files(str(entry)))
+            if entry.is_dir() or is_image(entry.name):
+                found += (
+                    filter(is_image, walk_files(str(entry))) if entry.is_dir() else [str(entry)]
+                )
                 continue
             for where, line in records.lines_of(str(entry)):
                 # The slash lets a path from another working folder be matched by its end.
