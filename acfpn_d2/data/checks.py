@@ -15,7 +15,7 @@ from . import keypoints
 from .classes import Classes
 from .conventions import box_iou, misread_convention
 from .dataset import Annotation, Dataset, Photo
-from .embedded import lasting_name
+from .embedded import is_extracted, lasting_name
 from .fields import all_plain_ints, as_flag, as_number, id_key
 from .findings import Findings, progress_bar
 from .images import inspect_images
@@ -66,7 +66,7 @@ def _image_root(records: Records, names: list[str]) -> Path:
     if records.listing is None:
         folders = {os.path.dirname(lasting_name(name)) for name in names}
         return common_folder([str(records.folder), *folders])
-    on_disk = [name for name in names if lasting_name(name) == name]
+    on_disk = [name for name in names if not is_extracted(name)]
     return find_image_root(records.listing, on_disk) if on_disk else records.listing.parent
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..paths import atomic_write, make_folder, require_free
 from .dataset import Dataset
-from .embedded import lasting_name
+from .embedded import is_extracted
 
 
 def write_coco(dataset: Dataset, file: Path) -> None:
@@ -17,9 +17,7 @@ def write_coco(dataset: Dataset, file: Path) -> None:
     if dataset.bad_keypoints:
         raise dataset.bad_keypoints.refusal(dataset.source)
     content, folder = dataset.as_coco(), file.with_name(f"{file.stem}_images")
-    embedded = [
-        one for one in content["images"] if lasting_name(one["file_name"]) != one["file_name"]
-    ]
+    embedded = [one for one in content["images"] if is_extracted(one["file_name"])]
     if embedded:
         require_free(folder, "The embedded images' folder")
     make_folder(folder if embedded else file.parent, "The folder")

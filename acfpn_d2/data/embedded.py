@@ -38,6 +38,10 @@ def extract(text: str, stem: str) -> str:
     return path
 
 
+def is_extracted(path: str) -> bool:
+    return _PREFIX in path and path.startswith(_scratch().name)
+
+
 def lasting_name(path: str) -> str:
     """An image's path or, if it was extracted, the path that stands for it."""
-    return path.removeprefix(_scratch().name) if _PREFIX in path else path
+    return path.removeprefix(_scratch().name) if is_extracted(path) else path

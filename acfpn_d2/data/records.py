@@ -134,6 +134,13 @@ def numbers(values: Sequence[Any]) -> list[float]:
     return found
 
 
+def only_class(ticked: Sequence[str]) -> str:
+    """Of a tool that lets an object have several. "" if it has none."""
+    if len(names := list(dict.fromkeys(ticked))) > 1:
+        raise Unusable(f"has several classes, {names}", "Give each object one class.")
+    return "".join(names)
+
+
 def in_pixels(record: Record, width: int, height: int) -> Record:
     """Of a record in fractions. The rounding gives back the pixels that were drawn."""
 

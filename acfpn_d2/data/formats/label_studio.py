@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from ..locate import is_image
-from ..records import Record, Records, Unusable, numbers
+from ..records import Record, Records, Unusable, numbers, only_class
 from . import outlines
 
 _GEOMETRY = {"x", "points", "rle", "vertices", "imageDataURL"}
@@ -34,9 +34,7 @@ def _read_task(records: Records, where: str, task: Record) -> None:
     for number, region in enumerate(regions, 1):
         with records.reading(place := f"{where}, region {number}"):
             names = [name for key in region if key.endswith("labels") for name in region[key]]
-            if len(names := list(dict.fromkeys(names))) > 1:
-                raise Unusable(f"has several classes, {names}", "Give each object one class.")
-            records.add_object(place, image_id, "".join(names), **_shape(region))
+            records.add_object(place, image_id, only_class(names), **_shape(region))
 
 
 def _regions(task: Record) -> list[Record] | None:
@@ -81,9 +79,7 @@ def _shape(region: Record) -> Record:
 
     radians = math.radians(*numbers([region.get("rotation", 0)]))
     if "points" in region:
-        return outlines.as_one(
-            [{"segmentation": [pixels(outlines.polygon(region["points"]))]}], 0, 0
-        )
+        return outlines.outlined(pixels(outlines.polygon(region["points"])))
     if "radiusX" in region:
         x, y, across, down = pixels([region[key] for key in ("x", "y", "radiusX", "radiusY")])
         return {"segmentation": [outlines.ellipse(x, y, across, down, radians)]}

@@ -62,6 +62,11 @@ def placed_mask(patch: np.ndarray, left: int, top: int, width: Any, height: Any)
     return patch_as_rle(inside, (max(top, 0), max(left, 0)), (height, width))
 
 
+def outlined(*polygons: Polygon) -> Record:
+    """The fields of an object with these outlines."""
+    return {"bbox": box_around(*polygons), "segmentation": list(polygons)}
+
+
 def as_one(shapes: Sequence[Record], width: Any, height: Any) -> Record:
     """The fields of an object that was drawn in parts. Boxes count only where it has no outline."""
     parts = [part for shape in shapes for part in shape.get("segmentation", ())]
@@ -71,7 +76,7 @@ def as_one(shapes: Sequence[Record], width: Any, height: Any) -> Record:
     masks = [part for part in parts if isinstance(part, dict)]
     polygons = [part for part in parts if isinstance(part, list)]
     if not masks:
-        return {"bbox": box_around(*polygons), "segmentation": polygons}
+        return outlined(*polygons)
     size = [int(side) for side in numbers([height, width])]
     drawn = mask_util.frPyObjects(polygons, *size) if polygons else []
     return {"segmentation": masks + [{**one, "counts": one["counts"].decode()} for one in drawn]}

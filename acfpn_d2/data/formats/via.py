@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..embedded import extract
-from ..records import Record, Records, Unusable, numbers
+from ..records import Record, Records, Unusable, numbers, only_class
 from . import outlines
 
 _CLASS_WORDS = ("class", "label", "category", "type", "name")
@@ -29,8 +29,8 @@ def read(records: Records, file: str, attribute: str = "") -> None:
         for where, image_id, region in regions:
             with records.reading(where):
                 name = _class(region, attribute) if attribute else _ONLY_CLASS
-                shape = {"segmentation": [_outline(region["shape_attributes"])]}
-                records.add_object(where, image_id, name, **outlines.as_one([shape], None, None))
+                fields = outlines.outlined(_outline(region["shape_attributes"]))
+                records.add_object(where, image_id, name, **fields)
 
 
 def _json_regions(records: Records, file: str) -> Iterator[_Region]:
@@ -88,10 +88,7 @@ def _class(region: Record, attribute: str) -> Any:
     value = (region.get("region_attributes") or {}).get(attribute)
     if not isinstance(value, dict):
         return value
-    ticked = [name for name, is_ticked in value.items() if is_ticked]
-    if len(ticked) > 1:
-        raise Unusable(f"has several classes, {ticked}", "Give each object one class.")
-    return "".join(ticked)
+    return only_class([name for name, is_ticked in value.items() if is_ticked])
 
 
 def _outline(shape: Record) -> outlines.Polygon:
