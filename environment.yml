@@ -15,15 +15,17 @@ dependencies:
   - safetensors
   - tensorboard
   - matplotlib-base
+  - contourpy
+  - jinja2
   - onnx
   - onnxruntime
   - pip
   - pip:
-      - faster-coco-eval>=1.7
+      - faster-coco-eval>=1.8.1,<2
       - av>=17
       - pi-heif
       - pillow-avif-plugin
-      - shapely
+      - shapely>=2
       - timm>=1.0
       - pytest-xdist>=3.6
   # development

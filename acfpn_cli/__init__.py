@@ -14,11 +14,12 @@ import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
-from . import check_data, convert, demo, export, predict, train
+from . import check_data, convert, demo, evaluate, export, predict, train
 from .options import Parser
 
 _COMMANDS = {
     "train": train,
+    "eval": evaluate,
     "predict": predict,
     "export": export,
     "demo": demo,

@@ -7,7 +7,6 @@ from pathlib import Path
 from .options import typed_settings
 
 _TRAIN_IMAGES, _VAL_IMAGES, _PICTURES = 600, 50, 6
-_SHOWN_SCORE = 0.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,9 +42,7 @@ def run(args: argparse.Namespace) -> None:
 
     checkpoint, pictures = RunFolder(folder).checkpoint(FINAL), folder / "pictures"
     pictures.mkdir()
-    job = PredictionJob(
-        [("", Predictor.from_checkpoint(checkpoint, threshold=_SHOWN_SCORE))], pictures
-    )
+    job = PredictionJob([("", Predictor.from_checkpoint(checkpoint, threshold="best"))], pictures)
     job.run(find_sources([str(folder / "data" / "val")], [])[:_PICTURES])
     box, mask = results["bbox"], results["segm"]
     print(

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_SHOWN_SCORE = 0.5
+_LOWEST_SCORE = "the lowest score (default: the best in the model's validation, or 0.5)"
 
 
 class Parser(argparse.ArgumentParser):
@@ -46,11 +46,11 @@ def typed_settings(pairs: Sequence[str], flags: Mapping[str, Any] | None = None)
     return each_once([*zip(pairs[::2], pairs[1::2], strict=True), *(flags or {}).items()])
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, threshold: str = _LOWEST_SCORE) -> None:
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT", help="such as a run's model_final.pth")
     add("--config-file", default="", metavar="YAML", help="for another trainer's checkpoint")
-    add("--threshold", type=float, metavar="T", help=f"the lowest score (default: {_SHOWN_SCORE})")
+    add("--threshold", type=float, metavar="T", help=threshold)
     add(
         "--set",
         nargs=2,
@@ -64,8 +64,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords of ``Predictor.from_checkpoint``."""
-    settings, threshold = typed_settings(args.set), args.threshold
-    if threshold is None and not any(key.endswith(".SCORE_THRESH_TEST") for key in settings):
-        threshold = _SHOWN_SCORE
+    settings, threshold = (
+        typed_settings(args.set),
+        "best" if args.threshold is None else args.threshold,
+    )
     named = {"config": args.config_file, "imports": args.imports}
     return {"threshold": threshold, "settings": settings, **named}

@@ -1,4 +1,4 @@
-"""Detect objects in images and videos, and write pictures and predictions.json."""
+"""Detect objects in images and videos, and write pictures, results, labels and counts."""
 
 import argparse
 from pathlib import Path
@@ -14,11 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", help="such as cpu or cuda:1 (default: a GPU, if there is one)")
     add("--attention", action="store_true", help="draw the context's responses and the gates")
     add("--compare", metavar="CHECKPOINT", help="draw this model's detections alongside")
-    add("--no-pictures", action="store_true", help="write predictions.json alone")
+    add("--no-pictures", action="store_true", help="write the result files alone")
 
 
 def run(args: argparse.Namespace) -> None:
     from acfpn_d2 import InputError, Predictor
+    from acfpn_d2.inference.handover import COUNTS, LABELS
     from acfpn_d2.inference.job import PredictionJob
     from acfpn_d2.inference.media import find_sources
     from acfpn_d2.inference.results import RESULTS, require_free_or_unfinished
@@ -47,6 +48,9 @@ def run(args: argparse.Namespace) -> None:
         asked = [args.inputs, args.attention, args.no_pictures]
         results = job.run(sources, [asked, [model.fingerprint() for _, model in models]])
     counts = f"Images: {results.images:,}. Detections: {results.detections:,}."
-    print(f"Wrote {output / RESULTS}. {counts}")
+    others = [name for name in (LABELS, COUNTS) if (output / name).exists()]
+    print(f"Wrote {output / RESULTS}, with {' and '.join(others)}. {counts}")
+    if results.frames:
+        print(f"{LABELS} can name only image files, so it lacks the frames and pages.")
     if problems:
         raise InputError("\n  ".join([f"{len(problems)} skipped or incomplete:", *problems]))

@@ -18,6 +18,13 @@ def absolute(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
+def path_end(path: str | os.PathLike[str], parts: int = 2) -> str:
+    """A path's last parts, to show to others: the home folder's name is never among them."""
+    whole, home = absolute(path), Path.home()
+    shown = whole.relative_to(home if whole.is_relative_to(home) else whole.anchor)
+    return "/".join(shown.parts[-parts:])
+
+
 def walk_files(top: str, on_error: Callable[[OSError], None] | None = None) -> Iterator[str]:
     """A folder's files at any depth, in order of name, without the hidden ones."""
     visited = set()

@@ -1,5 +1,6 @@
 import copy
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from acfpn_d2 import InputError, Trainer
+from acfpn_d2.data import Classes
+from acfpn_d2.data.catalog import register, registered_dataset
 
 from .support import config_for, detections, perfect_scores
 
@@ -55,6 +58,15 @@ def test_classes_are_matched_by_name(coco, tmp_path):
     scores = perfect_scores(cfg, [one for one in truth if one["category_id"] != 1], IDS)["segm"]
     assert [round(scores[f"AP-{name}"]) for name in ("wedge", "block", "kite")] == [0, 100, 100]
     assert [row["category_id"] for row in detections(tmp_path)[:2]] == [10, 20]
+
+
+def test_joined_sets_keep_each_classs_ap_under_its_name(coco, tmp_path):
+    cfg = config_for(coco.save(), tmp_path)
+    dataset = registered_dataset("tests_val")
+    register("tests_val", replace(dataset, classes=Classes(dataset.classes.names, (7, 2, 5))))
+    found = [one for one in coco.annotations if one["category_id"] != 1]
+    scores = perfect_scores(cfg, found, IDS)["bbox"]
+    assert [round(scores[f"AP-{name}"]) for name in ("wedge", "block", "kite")] == [0, 100, 100]
 
 
 def test_a_test_set_may_lack_a_class_but_not_add_one(coco, tmp_path):

@@ -80,6 +80,8 @@ def test_predicts_results_outlive_it(coco, tmp_path, stop):
     so_far = json.loads((out / "predictions.json").read_text())
     assert 0 < len(so_far) < len(expected)
     assert predict(*inputs, output=out) == expected
+    for name in ("labels.json", "counts.csv"):
+        assert (out / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
 
 
 def children(pid):

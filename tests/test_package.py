@@ -115,7 +115,9 @@ def test_the_wheel_has_every_module_and_config(tmp_path):
     packed = set(zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))).namelist())
     for folder, place in sources.items():
         files = [
-            file for kind in ("*.py", "*.yaml", "*.txt") for file in (ROOT / folder).rglob(kind)
+            file
+            for kind in ("*.py", "*.yaml", "*.txt", "*.html", "*.css")
+            for file in (ROOT / folder).rglob(kind)
         ]
         assert {f"{place}/{file.relative_to(ROOT / folder)}" for file in files} <= packed
 

@@ -88,6 +88,11 @@ class Weights:
         return hooks.get("KeepTime", {}).get("seconds", 0.0)
 
     @property
+    def threshold(self) -> float | None:
+        """That of the best F1 in its validation, if that could tell."""
+        return self.extras.get("threshold") if self.is_ours else None
+
+    @property
     def datasets(self) -> dict[str, Provenance]:
         return self.extras.get("datasets", {}) if self.is_ours else {}
 

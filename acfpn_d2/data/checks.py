@@ -66,6 +66,8 @@ def _image_root(records: Records, names: list[str]) -> Path:
     if records.listing is None:
         folders = {os.path.dirname(lasting_name(name)) for name in names}
         return common_folder([str(records.folder), *folders])
+    if (root := records.likely_root) and any(os.path.isfile(root / name) for name in names):
+        return root
     on_disk = [name for name in names if not is_extracted(name)]
     return find_image_root(records.listing, on_disk) if on_disk else records.listing.parent
 

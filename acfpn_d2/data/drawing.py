@@ -15,12 +15,12 @@ import pycocotools.mask as mask_util
 from PIL import Image, ImageDraw, ImageFont
 
 from .dataset import Dataset
-from .images import as_photo
+from .images import DRAWN_ON, as_photo
 
 _LEGIBLE_SIDE = 480  # a smaller image is enlarged, so that its names can be read
 _PANEL_SIDE = 640
 _MASK_OPACITY = 110
-_KEYPOINT_SCORE = 0.01  # the peak of a heat map; a flat one has 0.0003
+KEYPOINT_SCORE = 0.01  # the peak of a heat map; a flat one has 0.0003
 
 
 def draw_objects(photo: Image.Image, objects: Iterable[Mapping[str, Any]]) -> Image.Image:
@@ -48,7 +48,7 @@ def draw_objects(photo: Image.Image, objects: Iterable[Mapping[str, Any]]) -> Im
         pen.text((x + line, y), text, "black", font)
     for one, colour in coloured:  # last, as a name would hide the points at its box's top
         for u, v, score in np.reshape(one.get("keypoints", ()), (-1, 3)) * (zoom, zoom, 1):
-            if score > _KEYPOINT_SCORE:
+            if score > KEYPOINT_SCORE:
                 dot = (u - 2 * line, v - 2 * line, u + 2 * line, v + 2 * line)
                 pen.ellipse(dot, fill=colour, outline="black")
     return picture
@@ -62,7 +62,12 @@ def draw_samples(dataset: Dataset, folder: Path, count: int) -> None:
             for one in photo.record(len(dataset.keypoint_names))["annotations"]
         ]
         picture = draw_objects(as_photo(photo.path), labels)
-        picture.save(folder / f"{number:02}_{Path(photo.path).stem}.jpg", quality=90)
+        save_drawing(picture, folder / f"{number:02}_{Path(photo.path).stem}.jpg")
+
+
+def save_drawing(picture: Image.Image, path: Path) -> None:
+    """As a JPEG that says what it is: it may have its photo's name and size."""
+    picture.save(path, quality=90, comment=DRAWN_ON)
 
 
 def draw_map(photo: Image.Image, values: np.ndarray, low: float, high: float) -> Image.Image:

@@ -21,6 +21,7 @@ from ..limits import MAX_PIXELS
 from .findings import progress_bar
 from .pixels import eight_bit, opaque
 
+DRAWN_ON = b"acfpn_d2 has drawn on this picture"  # a JPEG's comment
 _UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 _END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _FILES_PER_TASK = 16
@@ -196,6 +197,8 @@ def inspect_images(paths: Sequence[str], decode: bool) -> list[ImageHeader | str
 def _inspect(path: str, decode: bool) -> ImageHeader | str:
     try:
         with open(path, "rb") as file, _open(file) as image:
+            if image.info.get("comment") == DRAWN_ON:
+                return "is a picture that acfpn has drawn boxes on, and not the photo itself"
             _check_size(*image.size)
             _is_sixteen_bit(image)
             width, height = _stored_size(image)

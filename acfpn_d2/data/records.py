@@ -37,6 +37,7 @@ class Records:
         folder: the one that places are given from.
         image_root: the images' folder, if the user gave it.
         listing: the file from whose place the images are looked for. None: they are found.
+        likely_root: where that file says that they are.
         in_fractions: coordinates are shares of their image's width and height.
     """
 
@@ -44,6 +45,7 @@ class Records:
     folder: Path
     image_root: Path | None
     listing: Path | None = None
+    likely_root: Path | None = None
     is_coco_json: bool = False
     in_fractions: bool = False
     images: list[Record] = field(default_factory=list)

@@ -56,7 +56,7 @@ def open_datasets(cfg: CfgNode, train: bool, earlier: Mapping[str, Provenance]) 
             if labels is None:
                 _require_files(name)
             else:
-                dataset = read_dataset(labels, image_root, masks=cfg.MODEL.MASK_ON)
+                dataset = read_dataset(labels, image_root, masks=train and cfg.MODEL.MASK_ON)
                 logger.info(headline(dataset))
                 register(name, dataset)
         except InputError as error:

@@ -1,1 +1,1 @@
-"""Scoring a model on a dataset."""
+"""Scoring a model on a dataset, and saying why it fails."""

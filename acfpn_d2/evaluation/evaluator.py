@@ -3,6 +3,9 @@
 import json
 import logging
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +19,9 @@ from torch import nn
 from ..data.catalog import classes_of, model_classes, registered_dataset, scored_ids
 from ..data.splits import check_test_set, short_name
 from ..inference import Detections
+from ..modeling.detectors import head_setting
 from ..paths import atomic_write
+from .outcome import Outcome
 from .scoring import score
 
 logger = logging.getLogger(__name__)
@@ -26,6 +31,20 @@ _METRICS = ["AP", "AP50", "AP75", "APs", "APm", "APl"]
 _CLASSES_SHOWN = 20
 
 _Row = dict[str, Any]
+_outcomes: ContextVar[dict[str, Outcome] | None] = ContextVar("outcomes", default=None)
+
+
+@contextmanager
+def collecting_outcomes() -> Iterator[dict[str, Outcome]]:
+    """By dataset, what each ``Evaluator`` in the block finds, however a subclass has wrapped it.
+
+    detectron2 passes on an evaluator's scores alone.
+    """
+    token = _outcomes.set(outcomes := dict[str, Outcome]())
+    try:
+        yield outcomes
+    finally:
+        _outcomes.reset(token)
 
 
 class WithSmallMasks(nn.Module):
@@ -61,6 +80,7 @@ class Evaluator(COCOEvaluator):
         if not has_file:
             del metadata.json_file
         self._output_dir, self._name = output_dir, dataset_name
+        self._lowest = head_setting(cfg, "SCORE_THRESH_TEST")
         self._indices = (model or self._classes).indices_in(self._classes)
 
     def process(self, inputs: list[dict[str, Any]], outputs: list[Any]) -> None:
@@ -86,9 +106,16 @@ class Evaluator(COCOEvaluator):
         rows = [{**row, "category_id": ids[row["category_id"]]} for row in rows]
         most = max(self._max_dets_per_image[-1], *(len(one["instances"]) for one in predictions))
         options = most, self._kpt_oks_sigmas, img_ids
-        for task in sorted(self._tasks):
-            scores = score(self._coco_api.dataset, rows, task, *options) if rows else None
+        categories = [{"id": i, "name": n} for i, n in zip(ids, self._classes.names, strict=True)]
+        truth = self._coco_api.dataset | {"categories": categories}
+        scored = {task: score(truth, rows, task, *options) for task in sorted(self._tasks)}
+        for task, scores in scored.items():
             self._results[task] = self._derive_coco_results(scores, task, self._classes.names)
+        if (outcomes := _outcomes.get()) is not None and scored["bbox"].matches.counted.any():
+            results = dict(self._results)
+            outcomes[self._name] = Outcome.of(
+                self._name, truth, rows, self._lowest, scored, results
+            )
 
     def _save(self, rows: list[_Row]) -> Path:
         """With the label file's own ids."""

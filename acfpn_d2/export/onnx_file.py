@@ -20,7 +20,6 @@ from ..data.images import ImageSource, as_photo
 from ..data.shapes import scene
 from ..errors import InputError
 from ..inference import Predictor
-from ..modeling.detectors import head_setting
 from ..paths import atomic_write
 from .comparison import as_input, compare, threshold_with_detections
 from .graph import DetectorGraph, exporting_bicubic
@@ -40,7 +39,8 @@ def export_onnx(
 
     Args:
         image: to compare onnxruntime with torch on. By default, one is generated.
-        options: those of ``Predictor.from_checkpoint``, but for ``device``.
+        options: those of ``Predictor.from_checkpoint``, but for ``device``. The threshold is
+            "best" by default.
 
     Raises:
         InputError: also if the two disagree. No file is left then.
@@ -51,7 +51,9 @@ def export_onnx(
     if not (find_spec("onnx") and find_spec("onnxruntime")):
         raise InputError("Export needs two more packages: pip install onnx onnxruntime")
     photo = scene(np.random.default_rng(0))[0] if image is None else as_photo(image)
-    predictor = Predictor.from_checkpoint(checkpoint, device="cpu", **options)
+    predictor = Predictor.from_checkpoint(
+        checkpoint, device="cpu", **{"threshold": "best", **options}
+    )
     _require_exportable(predictor)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -89,8 +91,7 @@ def _require_exportable(predictor: Predictor) -> None:
 def _checked_model(predictor: Predictor, photo: Image.Image) -> bytes:
     import onnx
 
-    cfg = predictor.cfg
-    threshold = head_setting(cfg, "SCORE_THRESH_TEST")
+    cfg, threshold = predictor.cfg, predictor.threshold
     graph = DetectorGraph(cfg, predictor.model).eval()
     model = onnx.load_from_string(_trace(graph, photo, threshold_with_detections(predictor, photo)))
     _drop_splits_by_image(model.graph)

@@ -13,13 +13,14 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm
 
-from ..data.drawing import draw_map, draw_objects, side_by_side
+from ..data.drawing import draw_map, draw_objects, save_drawing, side_by_side
 from ..data.images import read_pages
 from ..errors import InputError
 from ..paths import FULL_DISK
 from ..signals import StopRequest, handling_stop_signals
 from .detections import Detections
-from .media import Source
+from .handover import entry_of, write_counts, write_labels
+from .media import Source, image_root
 from .predictor import Predictor
 from .results import RESULTS, Results, open_results
 from .video import VideoReader, VideoWriter
@@ -73,6 +74,9 @@ class PredictionJob:
                     logger.info(f"Going on after {len(results.done):,} finished files")
                     self.problems += filter(None, results.done.values())
                 self._work([one for one in sources if one.path not in results.done], results, stop)
+                model = self.models[0][1]
+                write_counts(self.output, results.entries(), model.class_names)
+                write_labels(self.output, results.entries, model, image_root(sources))
                 if stop.number:
                     where = f"They are in {self.output / RESULTS}. The same command goes on."
                     logger.info(f"Stopped after {results.images:,} images. {where}")
@@ -145,7 +149,8 @@ class PredictionJob:
         origin: dict[str, Any] = {"file_name": item.source.path}
         if item.number is not None:
             origin["frame"] = item.number
-        results.add(row | origin for row in rows[0])
+        entry = entry_of(item.found[0], item.source.path, item.number)
+        results.add((row | origin for row in rows[0]), entry)
         if self.pictures:
             path = self.output / item.source.picture
             try:
@@ -183,7 +188,7 @@ class PredictionJob:
             self._video.write(picture, frame.time)
         else:
             page = "" if frame.number is None else f".{frame.number:04}"
-            picture.save(path.with_stem(path.stem + page), quality=90)
+            save_drawing(picture, path.with_stem(path.stem + page))
 
     def _close_video(self) -> None:
         video, self._video = self._video, None

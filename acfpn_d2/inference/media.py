@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from ..data.locate import is_image
+from ..data.locate import common_folder, is_image
 from ..errors import InputError
-from ..paths import walk_files
+from ..paths import absolute, walk_files
 
 _VIDEO = re.compile(
     r"\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|m?ts|m2ts?|vob|mxf|ogv|dv|asf|wmv|flv|3g[p2]|h?26[45]|hevc)$",
@@ -57,6 +57,12 @@ def find_sources(
     if not sources:
         raise InputError(" ".join(problems))
     return sources
+
+
+def image_root(sources: Sequence[Source]) -> Path:
+    """The folder that was given or, of several inputs, the nearest that holds them all."""
+    stills = [source for source in sources if not source.is_video] or sources
+    return common_folder({str(absolute(s.path).parents[len(s.picture.parts) - 1]) for s in stills})
 
 
 def _walk(top: str, problems: list[str]) -> Iterator[str]:

@@ -1,10 +1,11 @@
 """From a checkpoint and an image to detections."""
 
+import logging
 import os
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 import torch
 from detectron2.config import CfgNode
@@ -32,6 +33,10 @@ from ..modeling.detectors import head_key, head_setting
 from ..modeling.growing_limits import growing_limits
 from .detections import Detections
 
+logger = logging.getLogger(__name__)
+
+USUAL_THRESHOLD = 0.5
+
 
 class Predictor:
     """A trained detector, called with an image or a list of them::
@@ -43,6 +48,7 @@ class Predictor:
     never depends on the others.
 
     Attributes:
+        threshold: the score that a detection must pass.
         class_names: by ``instances.pred_classes``.
         class_ids: the classes' ids in the training set, or None if the checkpoint lacks them.
         keypoint_names: by ``instances.pred_keypoints``' second axis; empty if they are not known.
@@ -50,6 +56,7 @@ class Predictor:
 
     def __init__(self, cfg: CfgNode, model: nn.Module, classes: Classes) -> None:
         self.cfg, self.model, self.classes = cfg, model.eval(), classes
+        self.threshold: float = head_setting(cfg, "SCORE_THRESH_TEST")
         self.class_names = list(classes.names)
         self.class_ids = list(classes.ids) if classes.ids else None
         self.keypoint_names = list(cfg.MODEL.get("KEYPOINT_NAMES", ()))
@@ -60,7 +67,7 @@ class Predictor:
         cls,
         path: str | os.PathLike[str],
         *,
-        threshold: float | None = None,
+        threshold: float | Literal["best"] | None = None,
         device: str | None = None,
         settings: Mapping[str, Any] | None = None,
         config: Config = "",
@@ -69,6 +76,7 @@ class Predictor:
         """
         Args:
             threshold: the lowest score to keep. By default, that of the run's evaluation.
+                "best": that of the best F1 in its validation, or 0.5, unless ``settings`` have one.
             device: by default a GPU, if there is one.
             settings: other keys to change, such as ``{"INPUT.MIN_SIZE_TEST": 640}``.
             config: a file, a name or a ``CfgNode``, for a checkpoint of another trainer.
@@ -79,8 +87,10 @@ class Predictor:
         draft = Draft(config, imports)
         weights = read_weights(os.fspath(path), "The checkpoint")
         adopt(draft, weights, each_once(typed), Use.PREDICTING)
+        key = head_key(draft.cfg, "SCORE_THRESH_TEST")
+        if threshold == "best":
+            threshold = None if key in dict(typed) else _best_threshold(weights)
         if threshold is not None:
-            key = head_key(draft.cfg, "SCORE_THRESH_TEST")
             if key in dict(typed):
                 raise InputError(f"{key} and the threshold are one setting. Give one of them.")
             draft.put_typed({key: threshold})
@@ -173,6 +183,14 @@ class Predictor:
         maps = attention_maps(self.require_context(), model.preprocess_image([prepared]).tensor)
         height, width = prepared["image"].shape[1:]
         return {name: values[0, :height, :width].cpu() for name, values in maps.items()}
+
+
+def _best_threshold(weights: Weights) -> float:
+    if weights.threshold:
+        logger.info(f"Threshold {weights.threshold}: the best in {weights.source}'s validation")
+    else:
+        logger.info(f"Threshold {USUAL_THRESHOLD}: no validation told {weights.source}'s best")
+    return weights.threshold or USUAL_THRESHOLD
 
 
 def _classes(cfg: CfgNode, weights: Weights) -> Classes:

@@ -9,9 +9,11 @@ from typing import IO, Any
 
 from ..errors import InputError
 from ..paths import locked, require_free
+from .handover import Entry
 
 RESULTS = "predictions.json"
 _JOURNAL = ".unfinished"  # the job, and then a line for each file that is done
+_ENTRIES = ".entries"  # a line for each image or frame, until the job is finished
 _END = b"\n]\n"
 
 
@@ -24,27 +26,39 @@ class Results:
     """
     Attributes:
         done: the paths whose rows are all in the file, each with its problem or None.
+        images: how many there are so far. ``frames`` of them are of videos, or pages.
     """
 
-    def __init__(self, file: IO[bytes], journal: IO[str], finished: list[Any]) -> None:
-        self._file, self._journal = file, journal
+    def __init__(
+        self, file: IO[bytes], entries: IO[bytes], journal: IO[str], finished: list[Any]
+    ) -> None:
+        self._file, self._entries, self._journal = file, entries, journal
         self.done = {path: problem for path, problem, *_ in finished}
-        counts: list[int] = finished[-1][2:] if finished else [0, 0, 0]
-        self._size, self.images, self.detections = counts
+        counts: list[int] = finished[-1][2:] if finished else [0] * 5
+        self._size, entries_size, self.images, self.frames, self.detections = counts
+        entries.truncate(entries_size)
         self._append(b"" if finished else b"[")
 
-    def add(self, rows: Iterable[dict[str, Any]]) -> None:
+    def add(self, rows: Iterable[dict[str, Any]], entry: Entry) -> None:
         """One image's."""
         lines = list(map(json.dumps, rows))
         if lines:
             self._append(((",\n" if self.detections else "\n") + ",\n".join(lines)).encode())
+        self._entries.write(f"{json.dumps(entry)}\n".encode())
+        self._entries.flush()
         self.images += 1
+        self.frames += entry["frame"] is not None
         self.detections += len(lines)
 
     def finish(self, path: str, problem: str | None) -> None:
-        entry = [path, problem, self._size, self.images, self.detections]
-        self._journal.write("\n" + json.dumps(entry))
+        sizes = self._size, self._entries.seek(0, os.SEEK_END)
+        line = [path, problem, *sizes, self.images, self.frames, self.detections]
+        self._journal.write("\n" + json.dumps(line))
         self._journal.flush()
+
+    def entries(self) -> Iterator[Entry]:
+        with open(self._entries.name, "rb") as file:
+            yield from map(json.loads, file)
 
     def _append(self, content: bytes) -> None:
         """Over the list's end, in one write. If the disk is full, the end is put back."""
@@ -78,10 +92,17 @@ def open_results(folder: Path, job: Any) -> Iterator[Results]:
             journal.write(json.dumps(job))
             journal.flush()
         finished = []
-        for line in lines if (folder / RESULTS).exists() else ():
+        is_whole = (folder / RESULTS).exists() and (folder / _ENTRIES).exists()
+        for line in lines if is_whole else ():
             with suppress(ValueError):  # a kill may have left half a line
                 finished.append(json.loads(line))
-        with (folder / RESULTS).open("r+b" if finished else "wb") as file:
-            yield Results(file, journal, finished)
+        if not is_whole:  # the job starts again
+            journal.truncate(len(json.dumps(job)))
+        with (
+            (folder / RESULTS).open("r+b" if finished else "wb") as file,
+            (folder / _ENTRIES).open("ab") as entries,
+        ):
+            yield Results(file, entries, journal, finished)
             os.fsync(file.fileno())
         (folder / _JOURNAL).unlink()
+        (folder / _ENTRIES).unlink()

@@ -13,10 +13,10 @@ from detectron2.utils import comm
 from ..checkpoint import Weights, load_exactly, read_weights
 from ..config import assign
 from ..errors import InputError
-from ..evaluation.evaluator import main_score
+from ..evaluation.evaluator import collecting_outcomes, main_score
 from ..signals import StopRequest
 from .run_folder import BEST, CONFIG, FINAL
-from .scores import ScoreKeeper
+from .scores import ScoreKeeper, scoring_settings, threshold_entry
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,10 @@ class SaveAndStop(HookBase):
 
 
 class EvaluateAndKeepBest(hooks.EvalHook):
-    """Evaluates each period and at the end, and keeps the best weights as ``model_best.pth``."""
+    """Evaluates each period and at the end, and keeps the best weights as ``model_best.pth``.
+
+    Each checkpoint that is scored gets its best threshold, and the last one a report.
+    """
 
     def __init__(self, period: int, stop: StopRequest) -> None:
         super().__init__(period, self._evaluate)
@@ -97,16 +100,24 @@ class EvaluateAndKeepBest(hooks.EvalHook):
             if self._best is None:
                 self._best = self._earlier_best()
             trainer.results = self._keeper.score(trainer.model, saved, step + 1, name == FINAL)
+        threshold = threshold_entry(trainer.cfg, self._keeper.outcomes)
+        if threshold["threshold"]:  # the checkpoint was saved first, in case the scoring failed
+            trainer.checkpointer.folder.amend(name, threshold)
         if trainer.results and (score := main_score(trainer.cfg, trainer.results)) > self._best:
             self._best = score
             trainer.checkpointer.save(
-                BEST, iteration=step, score=score, scored_on=self._yardstick()
+                BEST, iteration=step, score=score, scored_on=self._yardstick(), **threshold
             )
+        if name == FINAL:
+            with self.stop.at_once():
+                self._keeper.report(saved)
         return trainer.results
 
     def _yardstick(self) -> dict[str, Any]:
         """Two scores can be compared if this is the same for both."""
-        return {"data": self._keeper.data[0].get("fingerprint"), **self._keeper.settings}
+        cfg = self.trainer.cfg
+        data = self._keeper.datasets.get(cfg.DATASETS.TEST[0], {})
+        return {"data": data.get("fingerprint"), **scoring_settings(cfg)}
 
     def _earlier_best(self) -> float:
         """The score of the ``model_best.pth`` from before a resume, on today's data."""
@@ -118,10 +129,11 @@ class EvaluateAndKeepBest(hooks.EvalHook):
         if stale is None:
             return best.extras["score"] if best else -math.inf
         logger.info(f"{file.name} is scored again, on the current data and settings")
-        score = self._score_again(stale)
+        with collecting_outcomes() as outcomes:
+            score = self._score_again(stale)
         if best is not None:
-            rescored = {"model": best.state, "score": score, "scored_on": self._yardstick()}
-            folder.save(BEST, {**best.extras, **rescored})
+            threshold = threshold_entry(self.trainer.cfg, outcomes)
+            folder.amend(BEST, {"score": score, "scored_on": self._yardstick(), **threshold})
         return score
 
     def _score_again(self, weights: Weights) -> float:

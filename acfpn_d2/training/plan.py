@@ -18,6 +18,7 @@ from ..data.catalog import (
     classes_of,
     model_classes,
     provenance,
+    registered_dataset,
     training_classes,
 )
 from ..data.classes import Classes
@@ -163,9 +164,28 @@ def _plan_scoring(draft: Draft, request: Request) -> Plan:
         raise InputError("DATASETS.TEST is empty. Give your labels with --val-data.")
     if unnamed:
         _name_classes(draft, weights)
+    weights = _without_unlabelled_heads(draft, weights)
     defaults.fit_limits(draft, cfg.DATASETS.TEST)
     classes = model_classes(cfg)
     return Plan(cfg, classes, _checked_datasets(cfg, cfg.DATASETS.TEST, classes), weights)
+
+
+def _without_unlabelled_heads(draft: Draft, weights: Weights) -> Weights:
+    """On data that has no masks or no keypoints at all, the rest of the model is scored."""
+    cfg, state = draft.cfg, weights.state
+    datasets = [one for one in map(registered_dataset, cfg.DATASETS.TEST) if one]
+    heads = {
+        "mask": all(a.mask is None for one in datasets for a in one.annotations()),
+        "keypoint": not any(one.has_keypoints for one in datasets),
+    }
+    all_known = len(datasets) == len(cfg.DATASETS.TEST)
+    for head, is_unlabelled in heads.items():
+        key = f"MODEL.{head.upper()}_ON"
+        if is_unlabelled and all_known and all(one.object_count for one in datasets):
+            draft.suggest({key: False}, f"The labels have no {head}s", up_to=Origin.RUN)
+        if not draft.values()[key]:
+            state = {k: v for k, v in state.items() if not k.startswith(f"roi_heads.{head}_head.")}
+    return replace(weights, state=state)
 
 
 def _settle_folder(draft: Draft) -> RunFolder:

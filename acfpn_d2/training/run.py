@@ -15,7 +15,6 @@ from detectron2.utils import comm
 from detectron2.utils.collect_env import collect_env_info
 from detectron2.utils.env import seed_all_rng
 
-from ..checkpoint import load_exactly
 from ..data.catalog import registered_dataset, unregister
 from ..errors import exiting_on_input_error
 from ..logs import console_log, file_log, held_log
@@ -112,11 +111,10 @@ def _train(plan: Plan, resume: bool) -> dict[str, Any]:
 def _evaluate(plan: Plan) -> dict[str, Any]:
     cfg, weights = plan.cfg, plan.weights
     assert weights is not None
-    logger.info(f"Evaluating {weights.source}")
-    model = Trainer.build_model(cfg)
-    load_exactly(model, weights)
+    model = Trainer.trained_model(cfg, weights)
     keeper = ScoreKeeper(Trainer, cfg, plan.datasets)
     results = keeper.score(model, weights.source, weights.steps_done)
+    keeper.report(weights.source, weights.threshold)
     if comm.is_main_process():
         logger.info(f"The results are in {Path(cfg.OUTPUT_DIR, 'inference')}")
         verify_results(cfg, results)

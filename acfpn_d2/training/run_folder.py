@@ -105,9 +105,8 @@ class RunFolder:
 
     def save(self, name: str, content: dict[str, Any]) -> Path:
         path = self.checkpoint(name)
-        torch.save(content, packed := io.BytesIO())  # to a file, it would hide a full disk's error
         with atomic_write(path) as file:
-            file.write(packed.getbuffer())
+            file.write(_packed(content))
             if name == FINAL and path.exists():  # a finished run was extended
                 step = read_weights(str(path)).steps_done - 1
                 path.rename(self.checkpoint(f"{FINAL}_{step:07d}"))
@@ -116,3 +115,16 @@ class RunFolder:
         for _, old in self._numbered()[:-_PERIODIC_KEPT]:
             old.unlink()
         return path
+
+    def amend(self, name: str, entries: dict[str, Any]) -> None:
+        """Add entries to a checkpoint."""
+        path = self.checkpoint(name)
+        content = torch.load(path, "cpu", weights_only=True, mmap=True)
+        if any(content.get(key) != value for key, value in entries.items()):
+            with atomic_write(path) as file:
+                file.write(_packed(content | entries))
+
+
+def _packed(content: dict[str, Any]) -> memoryview:
+    torch.save(content, packed := io.BytesIO())  # to a file, it would hide a full disk's error
+    return packed.getbuffer()

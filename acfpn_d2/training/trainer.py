@@ -281,6 +281,13 @@ class Trainer(DefaultTrainer):
         return f"{cause}\n{advice}{kept or ''}"
 
     @classmethod
+    def trained_model(cls, cfg: CfgNode, weights: Weights) -> nn.Module:
+        logger.info(f"Evaluating {weights.source}")
+        model = cls.build_model(cfg)
+        load_exactly(model, weights)
+        return model
+
+    @classmethod
     def build_optimizer(cls, cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         return build_optimizer(cfg, model)
 
@@ -318,12 +325,13 @@ class Trainer(DefaultTrainer):
     @classmethod
     def test(cls, cfg: CfgNode, model: nn.Module, evaluators: Any = None) -> dict[str, Any]:
         names = cfg.DATASETS.TEST
-        own_evaluators = evaluators is None
-        if own_evaluators:
+        if isinstance(evaluators, DatasetEvaluator):
+            evaluators = [evaluators]
+        elif evaluators is None:
             if comm.is_main_process() and Path(cfg.OUTPUT_DIR, SCORES).exists():
                 set_aside(Path(cfg.OUTPUT_DIR))
             evaluators = [cls.build_evaluator(cfg, name) for name in names]
-        with cls.scoring(cfg, model, evaluators if own_evaluators else [None]) as scored:
+        with cls.scoring(cfg, model, evaluators) as scored:
             results = super().test(cfg, scored, evaluators)
         augmented = isinstance(model, GeneralizedRCNNWithTTA)
         for name, scores in ({names[0]: results} if len(names) == 1 else results).items():

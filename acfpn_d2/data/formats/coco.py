@@ -7,6 +7,9 @@ from ...errors import InputError
 from ..records import Record, Records
 from .cvat import as_cvat_means_it
 
+# Keys of `info` in the labels that `acfpn predict` writes.
+MODEL_LABELLED, IMAGE_ROOT = "model_labelled", "image_root"
+
 
 def read(records: Records, file: str) -> None:
     try:
@@ -30,3 +33,10 @@ def read(records: Records, file: str) -> None:
     if "annotations" not in content and (near := [k for k in content if "annot" in k.lower()]):
         raise InputError(f'{file} has "{near[0]}" but no "annotations". Rename that key.')
     records.annotations = [as_cvat_means_it(one) for one in listed("annotations", False)]
+    if isinstance(info := content.get("info"), dict) and info.get(MODEL_LABELLED):
+        records.warnings.add(
+            "its labels are model-labelled",
+            "Until a person has corrected them, they teach a model's errors, and a score on them "
+            "tells only how well two models agree.",
+        )
+        records.likely_root = (Path(file).resolve().parent / str(info.get(IMAGE_ROOT))).resolve()

@@ -4,7 +4,7 @@ import json
 import math
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from ..locate import is_image
@@ -12,6 +12,24 @@ from ..records import Record, Records, Unusable, numbers, only_class
 from . import outlines
 
 _GEOMETRY = {"x", "points", "rle", "vertices", "imageDataURL"}
+
+
+class _Object(NamedTuple):
+    place: str
+    name: Any
+    control: str
+    shapes: list[Record]
+
+    def is_outlined_by(self, other: "_Object") -> bool:
+        """Label Studio's converter makes a rectangle of each COCO object, and then its polygons."""
+        stem = self.control.removesuffix("_rectangles")
+        if stem == self.control or (other.control, other.name) != (f"{stem}polygons", self.name):
+            return False
+        (x, y, width, height), (u, v, across, down) = (
+            self.shapes[0]["bbox"],
+            other.shapes[0]["bbox"],
+        )
+        return x <= u + across / 2 <= x + width and y <= v + down / 2 <= y + height
 
 
 def read(records: Records, file: str) -> None:
@@ -31,10 +49,19 @@ def _read_task(records: Records, where: str, task: Record) -> None:
     first = next(iter(regions), {})
     size = first.get("original_width"), first.get("original_height")
     image_id = records.add_image(where, _file_name(task.get("data", task)), *size)
+    objects: list[_Object] = []
     for number, region in enumerate(regions, 1):
         with records.reading(place := f"{where}, region {number}"):
             names = [name for key in region if key.endswith("labels") for name in region[key]]
-            records.add_object(place, image_id, only_class(names), **_shape(region))
+            one = _Object(place, only_class(names), region.get("from_name", ""), [_shape(region)])
+            if objects and objects[-1].is_outlined_by(one):
+                objects[-1].shapes.extend(one.shapes)
+            else:
+                objects.append(one)
+    for place, name, _, shapes in objects:
+        fields = outlines.as_one(shapes, *size) if len(shapes) > 1 else shapes[0]
+        with records.reading(place):
+            records.add_object(place, image_id, name, **fields)
 
 
 def _regions(task: Record) -> list[Record] | None:
@@ -49,8 +76,8 @@ def _regions(task: Record) -> list[Record] | None:
     # A shape and its class may be two results with one id.
     regions: dict[Any, Record] = defaultdict(dict)
     for number, result in enumerate(done[0]["result"]):
-        size = {key: value for key, value in result.items() if key.startswith("original_")}
-        regions[result.get("id", number)].update(result.get("value", {}), **size)
+        more = {k: v for k, v in result.items() if k.startswith(("original_", "from_name"))}
+        regions[result.get("id", number)].update(result.get("value", {}), **more)
     return [region for region in regions.values() if _GEOMETRY & region.keys()]
 
 
