@@ -1,8 +1,10 @@
-"""How large an image may be."""
+"""How large an image may be, and how memory is used."""
 
+import gc
 import os
 import resource
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from PIL import Image
@@ -32,3 +34,15 @@ def memory_bytes() -> int:
     with suppress(OSError, ValueError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(limit for limit in limits if limit > 0)
+
+
+@contextmanager
+def without_cycle_collection() -> Iterator[None]:
+    """The collector would scan millions of fresh, acyclic objects again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

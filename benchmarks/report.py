@@ -45,7 +45,7 @@ def time_report(args):
     start = time.perf_counter()
     scored = {task: score(truth, rows, task) for task in ("bbox", "segm")}
     scoring = time.perf_counter() - start
-    results = {task: as_results(truth, scores) for task, scores in scored.items()}
+    results = {task: as_results(scores) for task, scores in scored.items()}
     outcome = Outcome.of("generated", truth, rows, 0.0, scored, results)
     with tempfile.TemporaryDirectory() as scratch:
         report = write_report(Path(args.output or scratch), Analysis(outcome, "generated"))
@@ -53,11 +53,9 @@ def time_report(args):
     print(f"Scoring {scoring:.1f} s, the report {reporting:.1f} s and {size / 1e6:.1f} MB")
 
 
-def as_results(truth, scores):
-    results = dict(zip(["AP", "AP50", "AP75", "APs", "APm", "APl"], scores.stats, strict=True))
-    for index, category in enumerate(truth["categories"]):
-        results[f"AP-{category['name']}"] = scores.eval["precision"][:, :, index, 0, -1].mean()
-    return {name: 100 * value if value >= 0 else np.nan for name, value in results.items()}
+def as_results(scores):
+    pairs = zip(["AP", "AP50", "AP75", "APs", "APm", "APl"], scores.stats, strict=True)
+    return {name: 100 * value if value >= 0 else np.nan for name, value in pairs}
 
 
 def uneven_images(count, classes, rng):
@@ -116,6 +114,8 @@ def against_tide(args):
         # TIDE counts a class without labels as an AP of 0, where COCO leaves it out.
         labelled = {one["category_id"] for one in truth["annotations"] if not one["iscrowd"]}
         rows = [row for row in rows if row["category_id"] in labelled]
+        # It also ranks false before true among equal scores, but only once errors are mended.
+        rows = [row | {"score": row["score"] + 1e-12 * i} for i, row in enumerate(rows)]
         outcome, (ap50, theirs) = outcome_of(truth, rows), tides_costs(truth, rows)
         print(f"{name}: AP50 {outcome.results['bbox']['AP50']:.3f}, TIDE's {ap50:.3f}")
         for kind, cost in error_costs(outcome).items():

@@ -154,7 +154,9 @@ def test_a_model_that_finds_nothing_loses_all_to_misses():
 def test_each_kind_of_label_error_is_named_and_a_right_label_is_not():
     labels = [(0, 20 * i) for i in range(60)] + [(0, 2000, "crowd")]
     found = [(0, 20 * i, 0.9) for i in range(60)] + [(0, 2000, 0.99), (0, 200.5, 0.6)]
-    assert find_suspects(outcome_of(*scene(labels, found))) == []
+    truth, rows = scene(labels, found)
+    part = rows[0] | {"bbox": [0, 0, 4, 10], "score": 0.8}
+    assert find_suspects(outcome_of(truth, [*rows, part])) == []
     labels[1], labels[2], labels[3] = (1, 20), (0, 43), (0, 3000)
     suspects = find_suspects(outcome_of(*scene(labels, found)))
     assert [(one.problem, one.label, one.detection) for one in suspects] == [

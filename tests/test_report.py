@@ -34,6 +34,7 @@ from .support import (
 )
 
 STORED = ROOT / "tests/stored/format_1/model_final.pth"
+TASKS = ("bbox", "segm")
 
 
 class Page(HTMLParser):
@@ -84,7 +85,7 @@ def test_the_command_gives_the_runs_scores_and_its_report(finished_run, tmp_path
     run, data = finished_run
     before = (run / "model_final.pth").read_bytes()
     result, own = evaluate(run / "model_final.pth", data.parent, tmp_path / "out"), scores(run)
-    assert [result[task] for task in ("bbox", "segm")] == [own["bbox"], own["segm"]]
+    assert [result[task] for task in TASKS] == [own["bbox"], own["segm"]]
     assert (run / "model_final.pth").read_bytes() == before
     assert {path.name for path in (tmp_path / "out").iterdir()} == {
         "scores.json",
@@ -140,6 +141,34 @@ def test_names_stay_text(known, tmp_path):
         "'=1+1",
         names[0],
     ]
+
+
+@pytest.mark.parametrize("count", [1, 120])
+def test_any_number_of_classes_is_reported(coco, tmp_path, count):
+    names = [f"kind {number}" for number in range(count)]
+    coco.categories = [{"id": id_, "name": name} for id_, name in enumerate(names)]
+    for id_ in range(120):
+        coco.add_object(1 + id_ % 6, 1, [id_ % 40, id_ // 4, 9, 9])
+    for number, one in enumerate(coco.annotations):
+        one["category_id"] = number % count
+    train_main(tiny_args(tmp_path / "run", coco.save(), "SOLVER.MAX_ITER", 1))
+    text, found = Page(tmp_path / "run/inference").text, scores(tmp_path / "run")
+    labels, ap = (
+        -(-132 // count),
+        [found[task].get("AP-kind 0", found[task]["AP"]) for task in TASKS],
+    )
+    assert f"kind 0{labels} {ap[0]:.1f}{ap[1]:.1f}" in text
+    assert ("The 20 classes with the fewest errors are left out" in text) == (count > 100)
+
+
+def test_a_keypoint_model_is_reported_though_a_class_has_no_labels(coco, tmp_path):
+    coco.annotations = [one for one in coco.annotations if one["category_id"] != 2]
+    for one in coco.annotations:
+        one["keypoints"] = [*one["bbox"][:2], 2] * 17
+    checkpoint = checkpoint_of("keypoint_rcnn_acfpn_R50", tmp_path)
+    result = evaluate(checkpoint, coco.save(), tmp_path / "out")
+    assert result["keypoints"]["AP-block"] is None and result["analysis"]["intervals"]["keypoints"]
+    assert "Keypoint AP" in Page(tmp_path / "out").text
 
 
 def test_a_model_that_finds_nothing_scores_zero(coco, tmp_path):

@@ -3,14 +3,12 @@
 A name may end in choices: ``data.yaml#val``, ``export#voc#train``.
 """
 
-import gc
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from ..errors import InputError
+from ..limits import without_cycle_collection
 from ..paths import absolute
 from .checks import checked_dataset
 from .dataset import Dataset
@@ -46,7 +44,7 @@ def read_dataset(
         return checked_dataset(records, masks, decode)
 
     chosen = {split: parts[split]} if split else {k: v for k, v in parts.items() if k != "trainval"}
-    with _without_cycle_collection():
+    with without_cycle_collection():
         datasets = [
             read(reader, Path(with_split(source, name)) if name and len(chosen) > 1 else source)
             for name, readers in chosen.items()
@@ -96,15 +94,3 @@ def _open(source: Path) -> tuple[Path, Parts, str]:
         known = ", ".join(filter(None, parts)) or "none"
         raise InputError(f"{path} has no split {splits[0]!r}. Its splits are: {known}.")
     return path, parts, "".join(splits)
-
-
-@contextmanager
-def _without_cycle_collection() -> Iterator[None]:
-    """The collector would scan millions of fresh, acyclic objects again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()

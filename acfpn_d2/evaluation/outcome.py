@@ -56,7 +56,7 @@ class Outcome:
         found: the detections, with their ``scores``.
         lowest: the score under which the model reported none.
         matches: by task: ``bbox``, and ``segm`` or ``keypoints``.
-        curves: the boxes' precision by IoU, recall and class. -1: the class has no labels.
+        curves: by task, the precision by IoU, recall and class. -1: the class has no labels.
         results: by task, as in ``scores.json``.
     """
 
@@ -68,7 +68,7 @@ class Outcome:
     scores: np.ndarray
     lowest: float
     matches: Mapping[str, Matches]
-    curves: np.ndarray
+    curves: Mapping[str, np.ndarray]
     results: Mapping[str, Mapping[str, float]]
 
     @classmethod
@@ -93,9 +93,13 @@ class Outcome:
             np.array([row["score"] for row in rows], float),
             lowest,
             {task: one.matches for task, one in scored.items()},
-            scored["bbox"].eval["precision"][..., 0, -1].copy(),
+            {task: one.eval["precision"][..., 0, -1].copy() for task, one in scored.items()},
             results,
         )
+
+    def class_ap(self, task: str, kind: int) -> float:
+        curve = self.curves[task][:, :, kind]
+        return 100 * curve.mean() if curve.min() >= 0 else float("nan")
 
     # The errors are those of the boxes, at an IoU of 0.5.
 

@@ -10,7 +10,6 @@ import numpy as np
 from .outcome import Outcome
 
 FEWEST_IMAGES = 5  # with labels. Fewer have too few different samples
-_SAMPLES = 500
 _RECALLS = np.linspace(0, 1, 101)
 _VALUES_AT_ONCE = 2**21
 
@@ -40,7 +39,8 @@ def estimate(outcome: Outcome, task: str) -> Estimate:
     value, count = outcome.results[task]["AP"], len(outcome.images)
     if len(np.unique(outcome.labels.image[outcome.matches[task].counted])) < FEWEST_IMAGES:
         return Estimate(value, None)
-    copies = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _SAMPLES)
+    samples = 500 if count <= 1000 else 200  # a large set's interval is narrow anyway
+    copies = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), samples)
     return Estimate(value, resampled_ap(outcome, task, copies.astype(np.int32)))
 
 

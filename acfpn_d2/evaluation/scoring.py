@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
+from ..limits import without_cycle_collection
+
 logger = logging.getLogger(__name__)
 
 
@@ -41,6 +43,7 @@ def image_order(truth: dict[str, Any]) -> dict[Any, int]:
     return {id_: place for place, id_ in enumerate(sorted({one["id"] for one in truth["images"]}))}
 
 
+@without_cycle_collection()
 def score(
     truth: dict[str, Any],
     rows: list[dict[str, Any]],

@@ -41,7 +41,7 @@ def find_suspects(outcome: Outcome) -> list[Suspect]:
     for problem, (some, strengths) in {"wrong class": wrong, "loose box": loose}.items():
         suspects += _listed(outcome, problem, strengths, some.label, some.detection)
         taken.update(some.detection.tolist())
-    suspects += _missing_objects(outcome, about, taken)
+    suspects += _missing_objects(outcome, sure, taken)
     suspects += _labels_on_nothing(outcome)
     strongest: dict[tuple[int, int], Suspect] = {}
     for one in sorted(suspects, key=lambda one: (-one.strength, one.image)):
@@ -97,12 +97,18 @@ def _loose_boxes(outcome: Outcome, about: Pairs) -> tuple[Pairs, np.ndarray]:
     return own, outcome.scores[own.detection] * oddness
 
 
-def _missing_objects(outcome: Outcome, about: Pairs, taken: set[int]) -> Iterator[Suspect]:
-    """By a false detection's score, and less where it overlaps a label, as a part of one does."""
+def _missing_objects(outcome: Outcome, sure: Pairs, taken: set[int]) -> Iterator[Suspect]:
+    """By a false detection's score, and less where it overlaps a label.
+
+    In or around a label of its own class, it is likely a part of that object, or more than it.
+    """
+    areas = [outcome.found.box[sure.detection, 2:], outcome.labels.box[sure.label, 2:]]
+    areas = [sides.prod(1) for sides in areas]
+    nested = sure.iou / (1 + sure.iou) * sum(areas) / np.minimum(*areas) * outcome.same_class(sure)
     overlap = np.zeros(len(outcome.scores))
-    overlap[about.detection] = about.iou
-    unexplained = outcome.false(_SURE) & (overlap < FOUND)
-    unexplained[list(taken)] = False
+    np.maximum.at(overlap, sure.detection, np.maximum(sure.iou, nested**2))
+    unexplained = outcome.false(_SURE)
+    unexplained[[*taken, *sure.detection[sure.iou >= FOUND]]] = False
     found = np.flatnonzero(unexplained)
     strengths = outcome.scores[found] * (1 - overlap[found])
     return _listed(outcome, "missing object", strengths, np.full(len(found), -1), found)

@@ -1,6 +1,7 @@
 """From a request to a plan: everything is read once, and checked before any long work."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from time import monotonic
@@ -156,6 +157,8 @@ def _plan_scoring(draft: Draft, request: Request) -> Plan:
     adopt(draft, weights, request.typed, roles.Use.SCORING)
     draft.put({"MODEL.WEIGHTS": weights.source}, Origin.RUN)
     _settle_folder(draft)
+    workers = min(cfg.DATALOADER.NUM_WORKERS, os.cpu_count() or 1)
+    draft.suggest({"DATALOADER.NUM_WORKERS": workers}, why="", up_to=Origin.SHIPPED)
 
     unnamed = not cfg.MODEL.CLASS_NAMES
     with_train = unnamed and any(map(splits.is_file_name, cfg.DATASETS.TRAIN))

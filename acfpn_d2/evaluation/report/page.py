@@ -62,7 +62,7 @@ def _line(ys: Iterable[float], xs: Iterable[float] | None = None) -> str:
 
 
 def _mean_curves(model: Analysis) -> dict[str, str]:
-    curves = model.outcome.curves
+    curves = model.outcome.curves["bbox"]
     mean = curves[:, :, curves[0, 0] >= 0].mean(2)
     return {f"IoU {iou}": _line(mean[place]) for place, iou in _CURVES.items()}
 

@@ -56,13 +56,13 @@ def class_rows(model: Analysis, rival: Analysis | None) -> list[dict[str, Any]]:
     ):
         if not any(counts):
             continue
-        curve = outcome.curves[0, :, kind] if counts.true + counts.missed else None
+        curve = outcome.curves["bbox"][0, :, kind] if counts.true + counts.missed else None
         rows.append(
             {
                 "name": name,
                 "counts": counts,
-                "ap": {task: outcome.results[task][f"AP-{name}"] for task in model.ap},
-                "rival_ap": rival and rival.outcome.results["bbox"][f"AP-{name}"],
+                "ap": {task: outcome.class_ap(task, kind) for task in model.ap},
+                "rival_ap": rival and rival.outcome.class_ap("bbox", kind),
                 "curve": curve,
             }
         )
@@ -76,7 +76,7 @@ def threshold_rows(model: Analysis) -> list[tuple[float, str, Counts]]:
         "the checkpoint's": model.stored,
         "customary": USUAL_THRESHOLD,
     }
-    roles: dict[float, list[str]] = {}
+    roles: dict[float, list[str]] = {model.threshold: []}
     for role, threshold in offered.items():
         if threshold is not None and threshold >= model.outcome.lowest:
             roles.setdefault(threshold, []).append(role)
