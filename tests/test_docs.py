@@ -87,7 +87,7 @@ def test_the_pages_links_lead_somewhere():
             assert target.exists(), (page, file)
             if anchor:
                 headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
-                anchors = [heading.replace(" ", "-").replace("'", "") for heading in headings]
+                anchors = [re.sub("['.]", "", heading).replace(" ", "-") for heading in headings]
                 assert anchor in anchors, (page, anchor)
 
 

@@ -82,7 +82,7 @@ def _require_effect(draft: Draft, weights: Weights, typed: Mapping[str, Any], us
         if role.use == Use.TRAINING and not may_be_true:
             cause = "it bears on training alone"
         elif role.use == Use.SCORING < use:
-            cause = "it bears on scoring alone, which is `acfpn eval`"
+            cause = "it bears on scoring alone, which is `acfpn eval` or `--eval-only`"
         elif key.startswith(parts_off) and not is_true:
             cause = "that part is not in this model, or is switched off"
         else:

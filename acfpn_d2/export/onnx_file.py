@@ -39,8 +39,7 @@ def export_onnx(
 
     Args:
         image: to compare onnxruntime with torch on. By default, one is generated.
-        options: those of ``Predictor.from_checkpoint``, but for ``device``. The threshold is
-            "best" by default.
+        options: those of ``Predictor.from_checkpoint``, but for ``device``.
 
     Raises:
         InputError: also if the two disagree. No file is left then.
@@ -51,9 +50,7 @@ def export_onnx(
     if not (find_spec("onnx") and find_spec("onnxruntime")):
         raise InputError("Export needs two more packages: pip install onnx onnxruntime")
     photo = scene(np.random.default_rng(0))[0] if image is None else as_photo(image)
-    predictor = Predictor.from_checkpoint(
-        checkpoint, device="cpu", **{"threshold": "best", **options}
-    )
+    predictor = Predictor.from_checkpoint(checkpoint, device="cpu", **options)
     _require_exportable(predictor)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -187,9 +187,11 @@ class Predictor:
 
 def _best_threshold(weights: Weights) -> float:
     if weights.threshold:
-        logger.info(f"Threshold {weights.threshold}: the best in {weights.source}'s validation")
+        logger.info(
+            f"Threshold {weights.threshold}: the best in the validation of {weights.source}"
+        )
     else:
-        logger.info(f"Threshold {USUAL_THRESHOLD}: no validation told {weights.source}'s best")
+        logger.info(f"Threshold {USUAL_THRESHOLD}: no best one is stored in {weights.source}")
     return weights.threshold or USUAL_THRESHOLD
 
 
