@@ -25,10 +25,8 @@ class _Object(NamedTuple):
         stem = self.control.removesuffix("_rectangles")
         if stem == self.control or (other.control, other.name) != (f"{stem}polygons", self.name):
             return False
-        (x, y, width, height), (u, v, across, down) = (
-            self.shapes[0]["bbox"],
-            other.shapes[0]["bbox"],
-        )
+        x, y, width, height = self.shapes[0]["bbox"]
+        u, v, across, down = other.shapes[0]["bbox"]
         return x <= u + across / 2 <= x + width and y <= v + down / 2 <= y + height
 
 

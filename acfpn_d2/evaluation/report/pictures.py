@@ -83,6 +83,7 @@ def crop(outcome: Outcome, suspect: Suspect) -> Picture:
 
     corners, sides = outcome.labels.box[:, :2], outcome.labels.box[:, 2:]
     inside = ((corners < window[:2] + extent) & (corners + sides > window[:2])).all(1)
+    inside[labels] = True  # even one without a size, on the image's edge
     labels = np.flatnonzero(inside & outcome.counted & (outcome.labels.image == suspect.image))
     marks = _marks(outcome, window, labels, labels == suspect.label, found, found >= 0)
     return Picture(suspect.image, window, _CROP_SIDE, *marks)
