@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -22,16 +23,7 @@ def render(model: Analysis, rival: Analysis | None, names: Names) -> str:
     crops = [(one, pictures.crop(outcome, one)) for one in model.suspects[: pictures.CROPS]]
     pictures.fill([*(one.picture for one in worst), *(one for _, one in crops)], outcome, names)
 
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters.update(figure=_figure, grouped="{:,}".format, line=_line, verdict=verdict)
-    templates.globals.update(mean_curves=_mean_curves, threshold_curves=_threshold_curves)
-    return templates.get_template("report.html").render(
+    return _template().render(
         version=__version__,
         model=model,
         rival=rival,
@@ -45,6 +37,20 @@ def render(model: Analysis, rival: Analysis | None, names: Names) -> str:
         worst=worst,
         crops=crops,
     )
+
+
+@cache
+def _template() -> jinja2.Template:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(figure=_figure, grouped="{:,}".format, line=_line, verdict=verdict)
+    templates.globals.update(mean_curves=_mean_curves, threshold_curves=_threshold_curves)
+    return templates.get_template("report.html")
 
 
 def _figure(value: float | None, sign: str = "") -> str:
