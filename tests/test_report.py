@@ -15,7 +15,7 @@ from detectron2.evaluation import DatasetEvaluators
 from PIL import Image
 
 from acfpn_cli import main, train_main
-from acfpn_d2 import Predictor, Trainer
+from acfpn_d2 import Predictor, Trainer, register_coco
 from acfpn_d2.inference import Detections
 from benchmarks import report as report_benchmark
 
@@ -178,6 +178,14 @@ def test_a_model_that_finds_nothing_scores_zero(coco, tmp_path):
     page = Page(tmp_path / "out")
     assert "finds nothing" in page.text and "nan" not in page.text.lower().split()
     assert suspects(tmp_path / "out") == []
+
+
+def test_a_registered_set_is_scored_with_augmentation(coco, tmp_path):
+    register_coco("tests_val", coco.save())
+    sizes = ["--set", "TEST.AUG.ENABLED", True, "--set", "TEST.AUG.MIN_SIZES", "(64,96)"]
+    assert "bbox" in evaluate(STORED, "tests_val", tmp_path / "augmented", *sizes)
+    evaluate(STORED, "tests_val", tmp_path / "plain")
+    assert len({file.read_text() for file in tmp_path.glob("*/coco_instances_results.json")}) == 2
 
 
 def test_two_models_are_compared(coco, tmp_path, capsys):
