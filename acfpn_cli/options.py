@@ -64,9 +64,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, threshold: str = _LOWES
 
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords of ``Predictor.from_checkpoint``."""
-    settings, threshold = (
-        typed_settings(args.set),
-        "best" if args.threshold is None else args.threshold,
-    )
+    settings = typed_settings(args.set)
+    threshold = "best" if args.threshold is None else args.threshold
     named = {"config": args.config_file, "imports": args.imports}
     return {"threshold": threshold, "settings": settings, **named}

@@ -33,12 +33,8 @@ class Analysis:
         seen: bool = False,
     ) -> None:
         self.outcome, self.name = outcome, path_end(weights)
-        self.best, self.chosen, self.stored, self.seen = (
-            best_threshold(outcome),
-            chosen,
-            stored,
-            seen,
-        )
+        self.chosen, self.stored, self.seen = chosen, stored, seen
+        self.best = best_threshold(outcome)
         fallback = max(stored or USUAL_THRESHOLD, outcome.lowest)
         self.threshold = (self.best or fallback) if chosen is None else chosen
         self.counts = counts_at(outcome, self.threshold)

@@ -7,7 +7,6 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,31 +19,34 @@ from ..data.formats.coco import IMAGE_ROOT, MODEL_LABELLED
 from ..paths import atomic_write
 from ..spreadsheet import write_csv
 from .detections import Detections
-from .polygons import mask_as_polygons
+from .polygons import mask_as_polygons, ring_area
 from .predictor import Predictor
 
 LABELS, COUNTS = "labels.json", "counts.csv"
 _PLACE = ("image_id", "file_name", "frame")
 
 Entry = dict[str, Any]
+_Row = dict[str, Any]
 
 
-def entry_of(found: Detections, file_name: str, frame: int | None) -> Entry:
+def entry_of(found: Detections, rows: Sequence[_Row], file_name: str, frame: int | None) -> Entry:
     """A frame is no file that a dataset could name, so it is only counted."""
     height, width = found.size
     entry = {"file_name": file_name, "frame": frame, "classes": found.classes.tolist()}
-    return entry | {"width": width, "height": height, "objects": _objects(found, frame is None)}
+    objects = _objects(found, rows) if frame is None else []
+    return entry | {"width": width, "height": height, "objects": objects}
 
 
-def _objects(found: Detections, wanted: bool) -> list[dict[str, Any]]:
+def _objects(found: Detections, rows: Sequence[_Row]) -> list[_Row]:
     objects = []
-    for index, row in enumerate(replace(found, masks=None).rows(None) if wanted else ()):
+    for index, row in enumerate(rows):
         polygons = []
         if found.masks is not None:
             mask, box = (x[index].float().cpu().numpy() for x in (found.masks, found.boxes))
             polygons = mask_as_polygons(mask, box.astype(float))
+        area = sum(ring_area(np.reshape(polygon, (-1, 2))) for polygon in polygons)
         one = {"bbox": row["bbox"], "score": row["score"], "iscrowd": 0}
-        one["area"] = round(sum(map(_area, polygons)) or row["bbox"][2] * row["bbox"][3], 2)
+        one["area"] = round(area or row["bbox"][2] * row["bbox"][3], 2)
         one["segmentation"] = polygons
         if "keypoints" in row:
             points = np.reshape(row["keypoints"], (-1, 3)).tolist()
@@ -53,11 +55,6 @@ def _objects(found: Detections, wanted: bool) -> list[dict[str, Any]]:
             one["num_keypoints"] = sum(seen > 0 for *_, seen in triples)
         objects.append(one)
     return objects
-
-
-def _area(polygon: Sequence[float]) -> float:
-    x, y = np.reshape(polygon, (-1, 2)).T
-    return abs(float(x @ np.roll(y, 1) - y @ np.roll(x, 1))) / 2
 
 
 def write_counts(folder: Path, entries: Iterable[Entry], class_names: Sequence[str]) -> None:

@@ -149,7 +149,7 @@ class PredictionJob:
         origin: dict[str, Any] = {"file_name": item.source.path}
         if item.number is not None:
             origin["frame"] = item.number
-        entry = entry_of(item.found[0], item.source.path, item.number)
+        entry = entry_of(item.found[0], rows[0], item.source.path, item.number)
         results.add((row | origin for row in rows[0]), entry)
         if self.pictures:
             path = self.output / item.source.picture

@@ -18,8 +18,8 @@ def mask_as_polygons(mask: np.ndarray, box: np.ndarray) -> list[list[float]]:
     for points, starts in zip(*tracer.filled(0.5, 2), strict=True):
         rings = [_simplified(ring) for ring in np.split(points, starts[1:-1])]
         outline, *holes = (box[:2] + (ring - 0.5) * cell for ring in rings)
-        if _area(outline) >= 1:
-            for hole in (hole for hole in holes if _area(hole) >= 1):
+        if ring_area(outline) >= 1:
+            for hole in (hole for hole in holes if ring_area(hole) >= 1):
                 outline = _with_hole(outline, hole)
             polygons.append(outline.round(2).ravel().tolist())
     return polygons
@@ -31,7 +31,7 @@ def _simplified(ring: np.ndarray) -> np.ndarray:
     return shapely.get_coordinates(line)[:-1]
 
 
-def _area(ring: np.ndarray) -> float:
+def ring_area(ring: np.ndarray) -> float:
     return shapely.Polygon(ring).area if len(ring) > 2 else 0
 
 
