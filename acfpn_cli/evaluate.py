@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from .options import add_model_arguments, typed_settings
+from .options import add_model_arguments, tile_setting, typed_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +31,7 @@ def run(args: argparse.Namespace) -> None:
         "DATASETS.TEST": [args.data if is_name else str(absolute(args.data))],
         "DATASETS.TEST_IMAGES": str(absolute(args.images)) if args.images else "",
         **({"MODEL.DEVICE": args.device} if args.device else {}),
+        **tile_setting(args),
     }
     request = Request(
         args.config_file, typed_settings(args.set, flags), args.imports, eval_only=True

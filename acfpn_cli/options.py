@@ -34,6 +34,15 @@ def add_import_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_tile_argument(parser: argparse.ArgumentParser, default: str) -> None:
+    meaning = f"work in tiles of N pixels, or with 0 on whole images (default: {default})"
+    parser.add_argument("--tile", type=int, metavar="N", help=meaning)
+
+
+def tile_setting(args: argparse.Namespace) -> dict[str, int]:
+    return {} if args.tile is None else {"INPUT.TILE": args.tile}
+
+
 def typed_settings(pairs: Sequence[str], flags: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """``KEY VALUE`` pairs, and the keys that flags stand for."""
     from acfpn_d2 import InputError
@@ -51,6 +60,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, threshold: str = _LOWES
     add("checkpoint", metavar="CHECKPOINT", help="such as a run's model_final.pth")
     add("--config-file", default="", metavar="YAML", help="for another trainer's checkpoint")
     add("--threshold", type=float, metavar="T", help=threshold)
+    add_tile_argument(parser, "as the model was trained")
     add(
         "--set",
         nargs=2,
@@ -64,7 +74,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, threshold: str = _LOWES
 
 def model_options(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords of ``Predictor.from_checkpoint``."""
-    settings = typed_settings(args.set)
+    settings = typed_settings(args.set, tile_setting(args))
     threshold = "best" if args.threshold is None else args.threshold
     named = {"config": args.config_file, "imports": args.imports}
     return {"threshold": threshold, "settings": settings, **named}

@@ -4,7 +4,7 @@ import argparse
 import math
 from typing import Any
 
-from .options import add_import_argument, typed_settings
+from .options import add_import_argument, add_tile_argument, tile_setting, typed_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--val-images", metavar="DIR", help="the images of --val-data, if not in a usual place")
     add("--minutes", type=_positive, metavar="N", help="fit the whole run into N minutes")
     add("--epochs", type=_positive, metavar="N", help="set the whole schedule to N passes")
+    add_tile_argument(parser, "with no config, tiles if the objects need them")
     add("--resume", action="store_true", help="go on from the latest checkpoint in OUTPUT_DIR")
     add("--eval-only", action="store_true", help="score MODEL.WEIGHTS, and don't train")
     add("--num-gpus", type=int, default=1, metavar="N", help="on each machine (default: 1)")
@@ -49,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
     from acfpn_d2.training.run import run as run_request
 
     data: dict[str, Any] = {"SOLVER.MINUTES": args.minutes} if args.minutes else {}
+    data |= tile_setting(args)
     if args.val_split is not None:
         data["DATASETS.VAL_SPLIT"] = args.val_split
     for split, files, images in (

@@ -23,7 +23,7 @@ def check_input_size(height: int, width: int) -> None:
     if height * width > MAX_INPUT_PIXELS:
         raise InputError(
             f"The model would be given {width}x{height} pixels, but takes {MAX_INPUT_PIXELS:,} at "
-            "most. Lower INPUT.MIN_SIZE_* and MAX_SIZE_*, or cut the image into tiles."
+            "most. Lower INPUT.MIN_SIZE_* and MAX_SIZE_*, or work in tiles with --tile."
         )
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from acfpn_d2.data import Mapper, samples
-from acfpn_d2.data.window import _Crop
+from acfpn_d2.data.window import Crop
 
 from .support import config_for
 from .test_data_forms import compressed
@@ -52,5 +52,5 @@ def test_the_labels_follow_the_pixels(coco, tmp_path, monkeypatch, as_rle, short
 def test_a_cut_polygon_covers_what_the_whole_one_does_even_if_it_crosses_itself(seed, corners):
     polygon = np.random.default_rng(seed).uniform(0, 300, (corners, 2))
     expected = polygons_to_bitmask([polygon.ravel()], 300, 300)[60:220, 90:210]
-    parts = [part.ravel() for part in _Crop(90, 60, 120, 160).apply_polygons([polygon])]
+    parts = [part.ravel() for part in Crop(90, 60, 120, 160).apply_polygons([polygon])]
     assert (polygons_to_bitmask(parts, 160, 120) != expected).mean() < 0.01

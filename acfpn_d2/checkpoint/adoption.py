@@ -7,6 +7,7 @@ from detectron2.modeling import RetinaNet
 
 from ..config import Draft, Origin, default_config, flatten, roles
 from ..config.roles import Use, role_of
+from ..data.resize import training_scale
 from ..errors import InputError
 from ..modeling.detectors import head_key, is_a
 from ..modeling.runnable import make_runnable
@@ -38,7 +39,28 @@ def adopt(draft: Draft, weights: Weights, typed: Mapping[str, Any], use: Use) ->
         draft.require({head_key(draft.cfg, "NUM_CLASSES"): weights.class_count}, why)
 
     make_runnable(draft, stored)
+    _fit_size_to_tile(draft, stored)
     _require_effect(draft, weights, typed, use)
+
+
+def _fit_size_to_tile(draft: Draft, stored: Mapping[str, Any]) -> None:
+    """For another tile than the run's: a model of tiles keeps its scale.
+
+    Another model's tile is resized as a photo is, but shrunk no more than its training images were.
+    """
+    given, size = draft.cfg.INPUT, "INPUT.MIN_SIZE_TEST"
+    is_set = draft.origin(size) == Origin.TYPED or stored.get(size) not in (
+        None,
+        given.MIN_SIZE_TEST,
+    )
+    if given.TILE in (0, trained := stored.get("INPUT.TILE", 0)) or is_set:
+        return
+    if trained:
+        fitted = round(given.TILE * given.MIN_SIZE_TEST / trained)
+    else:
+        fitted = max(round(given.TILE * training_scale(draft.cfg)), given.MIN_SIZE_TEST)
+    if given.MIN_SIZE_TEST:
+        draft.suggest({size: fitted}, f"For tiles of {given.TILE}", up_to=Origin.RUN)
 
 
 def declare_stored_keys(draft: Draft, weights: Weights) -> None:

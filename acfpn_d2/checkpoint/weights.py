@@ -39,7 +39,8 @@ def _with_newer_keys(settings: dict[str, Any]) -> dict[str, Any]:
     fixed = [] if settings[DETECTIONS] == 100 else [DETECTIONS]
     solver = {"SOLVER.OPTIMIZER": "SGD", "SOLVER.BACKBONE_MULTIPLIER": 1.0, "SOLVER.MINUTES": 0.0}
     solver["SOLVER.GATE_MULTIPLIER"] = 1.0
-    data = {"INPUT.KEEP_CONTRAST": False, "DATASETS.VAL_SPLIT": 0.0}
+    data: dict[str, Any] = {"INPUT.KEEP_CONTRAST": False, "DATASETS.VAL_SPLIT": 0.0}
+    data |= {"INPUT.TILE": 0, "INPUT.TRAINED_ON": []}
     return {"TEST.FIXED_LIMITS": fixed, **BEYOND_THE_PAPER, **data, **solver, **settings}
 
 

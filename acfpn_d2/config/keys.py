@@ -59,6 +59,11 @@ def add_acfpn_config(cfg: CfgNode) -> None:
     # Scale jitter, as the least and the greatest factor, such as [0.7, 1.4]. An enlarged image is
     # cut to its usual size.
     cfg.INPUT.ZOOM = [1.0, 1.0]
+    # Train, score and predict in overlapping tiles of this side, in the image's pixels. Each is
+    # resized to INPUT.MIN_SIZE_TRAIN or MIN_SIZE_TEST. 0: whole images.
+    cfg.INPUT.TILE = 0
+    # The short and the long side of the largest training image, or of a tile. A run notes them.
+    cfg.INPUT.TRAINED_ON = []
     cfg.SOLVER.OPTIMIZER = "SGD"  # or "AdamW", whose first beta is SOLVER.MOMENTUM
     cfg.SOLVER.BACKBONE_MULTIPLIER = 1.0  # on the rate of the pretrained network under the pyramid
     cfg.SOLVER.GATE_MULTIPLIER = 1.0  # on the rate of the gates' queries and keys

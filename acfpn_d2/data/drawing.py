@@ -16,6 +16,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from .dataset import Dataset
 from .images import DRAWN_ON, as_photo
+from .masks import rle_at
 
 _LEGIBLE_SIDE = 480  # a smaller image is enlarged, so that its names can be read
 _PANEL_SIDE = 640
@@ -35,7 +36,9 @@ def draw_objects(photo: Image.Image, objects: Iterable[Mapping[str, Any]]) -> Im
             _tint(picture, _as_rle(one["segmentation"], photo.size), colour, zoom)
 
     coloured.sort(key=lambda pair: pair[0].get("score", 0))  # the strongest label on top
-    pen, line = ImageDraw.Draw(picture), max(round(max(picture.size) / 400), 2)
+    # In step with the picture, unless that would bury its small objects.
+    usual = zoom * np.median([max(one["bbox"][2:]) for one, _ in coloured] or [0])
+    pen, line = ImageDraw.Draw(picture), max(round(min(max(picture.size) / 400, usual / 20)), 2)
     font = _font(5 * line + 4)
     for one, colour in coloured:
         x, y, width, height = (value * zoom for value in one["bbox"])
@@ -109,9 +112,8 @@ def _as_rle(mask: Any, size: tuple[int, int]) -> dict[str, Any]:
 def _tint(picture: Image.Image, rle: dict[str, Any], colour: tuple[int, ...], zoom: int) -> None:
     x, y, width, height = map(int, mask_util.toBbox(rle))
     if width and height:
-        stencil = Image.fromarray(
-            mask_util.decode(rle)[y : y + height, x : x + width] * _MASK_OPACITY
-        )
+        inside = rle_at(rle, np.arange(y, y + height), np.arange(x, x + width))
+        stencil = Image.fromarray(inside * np.uint8(_MASK_OPACITY))
         picture.paste(colour, (x * zoom, y * zoom), stencil.resize((width * zoom, height * zoom)))
 
 

@@ -37,9 +37,14 @@ class _Packer:
 class Loader:
     """``build(mapper=mapper)``, where ``build`` is one of detectron2's loader builders."""
 
-    def __init__(self, build: Callable[..., Any], mapper: Callable[[_Sample], _Sample]) -> None:
+    def __init__(
+        self,
+        build: Callable[..., Any],
+        mapper: Callable[[_Sample], _Sample],
+        by_value: bool = False,
+    ) -> None:
         has_shm = os.path.isdir("/dev/shm")
-        by_value = has_shm and shutil.disk_usage("/dev/shm").free < _AMPLE_SHARED_MEMORY
+        by_value |= has_shm and shutil.disk_usage("/dev/shm").free < _AMPLE_SHARED_MEMORY
         self.batches = build(mapper=_Packer(mapper, by_value))
         self.dataset = self.batches.dataset
 

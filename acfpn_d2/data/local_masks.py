@@ -15,7 +15,7 @@ from pycocotools.mask import toBbox
 from torch import Tensor
 from torchvision.ops import roi_align
 
-from .masks import run_lengths
+from .masks import rle_at
 
 _MARGIN = 2  # empty pixels around a patch, so that its edge is sampled as in the whole mask
 
@@ -111,10 +111,8 @@ def _from_rle(rle: dict[str, Any], grid: Grid) -> _Patch:
     for places, start, extent in ((grid[0], y, height), (grid[1], x, width)):
         inside = np.flatnonzero((places >= start) & (places < start + extent))
         spans.append(_span(inside[0], inside[-1], len(places)) if len(inside) else slice(0, 1))
-    # The runs go down the columns, and every second one is the object's.
-    places = grid[1][spans[1], None] * rle["size"][0] + grid[0][spans[0]]
-    runs = np.searchsorted(run_lengths(rle["counts"]).cumsum(), places, side="right")
-    return _Patch(spans[1].start, spans[0].start, np.ascontiguousarray(runs.T % 2 == 1))
+    pixels = rle_at(rle, grid[0][spans[0]], grid[1][spans[1]])
+    return _Patch(spans[1].start, spans[0].start, pixels)
 
 
 def _from_polygons(polygons: list[Any], applied: Any, size: tuple[int, int]) -> _Patch:

@@ -57,6 +57,14 @@ def patch_as_rle(patch: np.ndarray, corner: tuple[int, int], size: tuple[int, in
     return {"size": list(size), "counts": rle["counts"].decode()}
 
 
+def rle_at(rle: dict[str, Any], rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """A compressed mask where these rows and columns cross. pycocotools would decode all of it."""
+    # The runs go down the columns, and every second one is the object's.
+    places = columns[:, None] * rle["size"][0] + rows
+    runs = np.searchsorted(run_lengths(rle["counts"]).cumsum(), places, side="right")
+    return np.ascontiguousarray(runs.T % 2 == 1)
+
+
 def _read_polygons(polygons: list[Any], width: int, height: int) -> tuple[Mask, Box]:
     if not isinstance(polygons[0], list) or all(len(point) == 2 for point in polygons):
         polygons = [polygons]  # a single polygon, without the outer list

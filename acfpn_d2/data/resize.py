@@ -7,6 +7,32 @@ from detectron2.data import transforms
 from torch import Tensor
 
 from ..limits import check_input_size
+from .tiling import tile_side
+from .window import scale_within
+
+_FAR_MORE = 3  # times the training images' shrinking
+
+
+def training_scale(cfg: CfgNode) -> float:
+    """The factor by which the test size shrinks the largest training image. 1, if none is known."""
+    given = cfg.INPUT
+    largest = given.get("TRAINED_ON")
+    return min(scale_within(largest, given.MIN_SIZE_TEST, given.MAX_SIZE_TEST), 1) if largest else 1
+
+
+def unusual_shrinking(cfg: CfgNode, width: int, height: int) -> str | None:
+    """A warning, for an image that is far larger than any that the model was trained on."""
+    given = cfg.INPUT
+    scale = scale_within((height, width), given.MIN_SIZE_TEST, given.MAX_SIZE_TEST)
+    if tile_side(cfg) or scale * _FAR_MORE > training_scale(cfg):
+        return None
+    largest = given.get("TRAINED_ON")
+    trained = f" The model was trained on up to {largest[1]}x{largest[0]}." if largest else ""
+    side = round(given.MIN_SIZE_TEST / training_scale(cfg))
+    return (
+        f"An image of {width}x{height} is shrunk {1 / scale:.1f} times, so small objects may be "
+        f"missed.{trained} To find them, give --tile {side}, or tile={side} in Python."
+    )
 
 
 class InferenceResize(transforms.Augmentation):

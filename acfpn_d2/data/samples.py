@@ -72,6 +72,7 @@ class Mapper(DatasetMapper):
     def __init__(self, is_train: bool, *, keep_contrast: bool = True, **options: Any) -> None:
         super().__init__(is_train, **options)
         self.keep_contrast = keep_contrast
+        self.caches = isinstance(next(iter(self.augmentations.augs), None), RandomWindow)
         self._cache: dict[str, tuple[transforms.Transform, np.ndarray]] = {}
         self._cached_bytes = 0
 
@@ -92,33 +93,42 @@ class Mapper(DatasetMapper):
 
     def __call__(self, record: Record) -> Record:
         record = copy.deepcopy(record)
-        annotations = record.pop("annotations", None)
-        if self.is_train and annotations is not None:
-            record["annotations"] = [
-                one for one in annotations if "segmentation" in one or not self.use_instance_mask
-            ]
         if "sem_seg_file_name" in record or self.proposal_topk is not None:
-            return super().__call__(record)  # only datasets registered by others have these
+            # Only datasets registered by others have these.
+            return super().__call__(self._with_usable_objects(record))
+        return self.augment(record, *self.read(record))
 
-        shrinking, pixels = self._cache.get(record["file_name"]) or self._read(record)
+    def augment(self, record: Record, earlier: transforms.Transform, pixels: np.ndarray) -> Record:
+        """``pixels`` are what ``earlier`` made of the photo. The record is used up."""
+        record = self._with_usable_objects(record)
         view = transforms.AugInput(pixels)
-        applied = transforms.TransformList([shrinking, self.augmentations(view)])
+        applied = transforms.TransformList([earlier, self.augmentations(view)])
         record["image"] = as_tensor(view.image)
         if "annotations" in record:
             self._transform_annotations(record, applied, view.image.shape[:2])
         return record
 
-    def _read(self, record: Record) -> tuple[transforms.Transform, np.ndarray]:
+    def _with_usable_objects(self, record: Record) -> Record:
+        annotations = record.pop("annotations", None)
+        if self.is_train and annotations is not None:
+            record["annotations"] = [
+                one for one in annotations if "segmentation" in one or not self.use_instance_mask
+            ]
+        return record
+
+    def read(self, record: Record) -> tuple[transforms.Transform, np.ndarray]:
         """The image, with no more detail than training sees, and the transform that made it so."""
+        if cached := self._cache.get(record["file_name"]):
+            return cached
         pixels = read_image(record["file_name"], self.image_format, self.keep_contrast)
         detection_utils.check_image_size(record, pixels)
         first = next(iter(self.augmentations.augs), None)
-        if not isinstance(first, RandomWindow):
-            return transforms.NoOpTransform(), pixels
-        shrinking = first.shrinking(*pixels.shape[:2])
-        pixels = shrinking.apply_image(pixels)
+        shrinking = transforms.NoOpTransform()
+        if isinstance(first, RandomWindow):
+            shrinking = first.shrinking(*pixels.shape[:2])
+            pixels = shrinking.apply_image(pixels)
         # A worker decodes while the model runs, and each would hold a copy.
-        if get_worker_info() is None and self._cached_bytes < _CACHE_BYTES:
+        if self.caches and get_worker_info() is None and self._cached_bytes < _CACHE_BYTES:
             self._cache[record["file_name"]] = shrinking, pixels
             self._cached_bytes += pixels.nbytes
         return shrinking, pixels

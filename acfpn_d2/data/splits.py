@@ -1,8 +1,9 @@
 """A config's datasets: are they there, and do they suit the model?"""
 
 import logging
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
@@ -15,8 +16,10 @@ from .classes import Classes
 from .dataset import Dataset
 from .hold_out import hold_out
 from .overlap import is_training_set, leaked_images
+from .resize import unusual_shrinking
 from .sources import path_and_choices, read_dataset
 from .summary import crowded_images, headline, require_objects, require_visible, untrainable_classes
+from .tiling import tile_side
 
 logger = logging.getLogger(__name__)
 
@@ -133,7 +136,7 @@ def check_object_sizes(cfg: CfgNode, name: str) -> None:
     if dataset := registered_dataset(name):
         sides = cfg.INPUT.MIN_SIZE_TRAIN
         short = sides if isinstance(sides, int) else max(sides)
-        require_visible(dataset, short, cfg.INPUT.MAX_SIZE_TRAIN)
+        require_visible(dataset, short, cfg.INPUT.MAX_SIZE_TRAIN, tile_side(cfg))
 
 
 def report_overlap(cfg: CfgNode) -> None:
@@ -168,9 +171,21 @@ def check_test_set(cfg: CfgNode, name: str, model: Classes) -> None:
 
 
 def warn_of_crowded_images(cfg: CfgNode, name: str) -> None:
-    dataset = registered_dataset(name)
-    if dataset and (crowded := crowded_images(dataset, cfg.TEST.DETECTIONS_PER_IMAGE)):
+    dataset, limit = registered_dataset(name), cfg.TEST.DETECTIONS_PER_IMAGE
+    if dataset and (crowded := crowded_images(dataset, limit, tile_side(cfg))):
         logger.warning(crowded.render(dataset.source.name))
+
+
+def warn_of_large_images(cfg: CfgNode, name: str) -> None:
+    if (largest := largest_image([name])) and (warning := unusual_shrinking(cfg, *largest)):
+        logger.warning(f"{short_name(name)}: {warning}")
+
+
+def largest_image(names: Iterable[str]) -> tuple[int, int] | None:
+    """Its width and height. None, if the datasets were registered by other code."""
+    datasets = filter(None, map(registered_dataset, names))
+    sizes = ((photo.width, photo.height) for one in datasets for photo in one.photos)
+    return max(sizes, key=math.prod, default=None)
 
 
 def _require_usable(cfg: CfgNode, dataset: Dataset) -> None:

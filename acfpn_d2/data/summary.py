@@ -10,6 +10,7 @@ from ..errors import InputError
 from .classes import Classes
 from .dataset import Dataset
 from .findings import Findings
+from .tiling import most_in_a_tile
 from .window import scale_within
 
 _SIZE_LIMITS = (32**2, 96**2)  # COCO's small, medium and large
@@ -50,19 +51,19 @@ def require_objects(dataset: Dataset, masks: bool) -> None:
         raise InputError(f"{dataset.source} has nothing to train on: {cause}.")
 
 
-def require_visible(dataset: Dataset, short: int, long: int) -> None:
+def require_visible(dataset: Dataset, short: int, long: int, tile: int) -> None:
     """Refuse a training size that shrinks most of the objects to nothing."""
     lost = 0
     for photo in dataset.photos:
-        if (scale := scale_within((photo.width, photo.height), short, long)) < 1:
+        shown = (tile, tile) if tile else (photo.width, photo.height)
+        if (scale := scale_within(shown, short, long)) < 1:
             areas = (one.box[2] * one.box[3] for one in photo.annotations)
             lost += sum(scale * math.sqrt(area) < _LEAST_SIDE for area in areas)
     if lost > dataset.object_count / 2:
         raise InputError(
             f"{dataset.source}: at a short side of {short} pixels, {lost:,} of its "
             f"{dataset.object_count:,} objects shrink to under {_LEAST_SIDE} pixels, and can't be "
-            "learned. Raise INPUT.MIN_SIZE_TRAIN and INPUT.MIN_SIZE_TEST, or cut the images into "
-            "tiles."
+            f"learned. Raise INPUT.MIN_SIZE_TRAIN and INPUT.MIN_SIZE_TEST, or give --tile {short}."
         )
 
 
@@ -92,14 +93,15 @@ def look_alike_classes(classes: Classes) -> Findings:
     return findings
 
 
-def crowded_images(dataset: Dataset, limit: int) -> Findings:
+def crowded_images(dataset: Dataset, limit: int, tile: int = 0) -> Findings:
     """Images with more objects than the ``limit`` of detections."""
-    counts = [sum(not one.crowd for one in photo.annotations) for photo in dataset.photos]
+    boxes = ([one.box for one in photo.annotations if not one.crowd] for photo in dataset.photos)
+    counts = [most_in_a_tile(own, tile) for own in boxes]
     findings = Findings()
     if over := sum(count > limit for count in counts):
         findings.add(
             f"TEST.DETECTIONS_PER_IMAGE is {limit}, but in {over:,} of its images there are more "
-            f"objects (up to {max(counts)})",
+            f"objects{' in a tile' if tile else ''} (up to {max(counts)})",
             "The rest count as missed. Leave the key out, and it follows the data.",
         )
     return findings

@@ -24,6 +24,10 @@ def scale_within(shape: tuple[int, ...], short: int, long: int) -> float:
     return min(short / min(shape), long / max(shape)) if short else 1.0
 
 
+def input_side(pixels: float) -> int:
+    return max(round(pixels / _UNIT), 1) * _UNIT
+
+
 class RandomWindow(transforms.Augmentation):
     """``INPUT.ZOOM``, around the size that ``INPUT.MIN_SIZE_TRAIN`` gives."""
 
@@ -41,14 +45,19 @@ class RandomWindow(transforms.Augmentation):
             return transforms.NoOpTransform()
         return transforms.ResizeTransform(height, width, *_scaled((height, width), scale))
 
+    def draw(self) -> tuple[int, float]:
+        """A short side and a zoom."""
+        return np.random.choice(self.sides), math.exp(np.random.uniform(*np.log(self.zoom)))
+
     def get_transform(self, image: np.ndarray) -> transforms.Transform:
         own = image.shape[:2]
-        scale = scale_within(own, np.random.choice(self.sides), self.long)
-        zoomed = _scaled(own, scale * math.exp(np.random.uniform(*np.log(self.zoom))))
-        usual = [max(round(side * scale / _UNIT), 1) * _UNIT for side in own]
+        short, zoom = self.draw()
+        scale = scale_within(own, short, self.long)
+        zoomed = _scaled(own, scale * zoom)
+        usual = [input_side(side * scale) for side in own]
         height, width = np.minimum(usual, zoomed)
         top, left = np.random.randint(np.subtract(zoomed, (height, width)) + 1)
-        crop = _Crop(int(left), int(top), int(width), int(height))
+        crop = Crop(int(left), int(top), int(width), int(height))
         return transforms.TransformList([transforms.ResizeTransform(*own, *zoomed), crop])
 
 
@@ -56,7 +65,7 @@ def _scaled(shape: tuple[int, ...], scale: float) -> list[int]:
     return [max(round(side * scale), 1) for side in shape]
 
 
-class _Crop(transforms.CropTransform):
+class Crop(transforms.CropTransform):
     """The stock crop first "repairs" a polygon that crosses itself, which can drop most of it."""
 
     def apply_polygons(self, polygons: list[np.ndarray]) -> list[np.ndarray]:

@@ -17,8 +17,10 @@ from tabulate import tabulate
 from torch import nn
 
 from ..data.catalog import classes_of, model_classes, registered_dataset, scored_ids
+from ..data.images import as_photo
 from ..data.splits import check_test_set, short_name
 from ..inference import Detections
+from ..inference.tiles import detect_in_tiles
 from ..modeling.detectors import head_setting
 from ..paths import atomic_write
 from .outcome import Outcome
@@ -57,6 +59,23 @@ class WithSmallMasks(nn.Module):
 
     def forward(self, samples: list[dict[str, Any]]) -> list[Detections]:
         return [Detections.found_by(self.model, sample) for sample in samples]
+
+
+class InTiles(WithSmallMasks):
+    """A detector that reads each sample's file and works through its tiles.
+
+    Args:
+        small_masks: False gives a detector's own kind of outputs, for other people's evaluators.
+    """
+
+    def __init__(self, model: nn.Module, cfg: CfgNode, small_masks: bool) -> None:
+        super().__init__(model)
+        self.cfg, self.small_masks = cfg, small_masks
+
+    def forward(self, samples: list[dict[str, Any]]) -> list[Any]:
+        photos = (as_photo(one["file_name"], self.cfg.INPUT.KEEP_CONTRAST) for one in samples)
+        found = [detect_in_tiles(self.model, self.cfg, photo) for photo in photos]
+        return found if self.small_masks else [{"instances": one.instances()} for one in found]
 
 
 class Evaluator(COCOEvaluator):

@@ -1,9 +1,10 @@
 """What a detector found in one image."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from detectron2.evaluation.coco_evaluation import instances_to_coco_json
 from detectron2.layers import paste_masks_in_image
 from detectron2.layers.mask_ops import _do_paste_mask
@@ -37,12 +38,20 @@ class Detections:
     @classmethod
     def found_by(cls, model: nn.Module, sample: dict[str, Any]) -> "Detections":
         """``sample`` has the resized ``image``, and the ``height`` and ``width`` that it had."""
+        return cls.found_in_each(model, [sample])[0]
+
+    @classmethod
+    def found_in_each(cls, model: nn.Module, samples: list[dict[str, Any]]) -> list["Detections"]:
         if isinstance(model, PanopticFPN):  # its objects, without the stuff
-            (found,), _ = model.inference([sample], do_postprocess=False)
+            found, _ = model.inference(samples, do_postprocess=False)
         elif isinstance(model, GeneralizedRCNN):
-            (found,) = model.inference([sample], do_postprocess=False)
+            found = model.inference(samples, do_postprocess=False)
         else:
-            found = model([sample])[0]["instances"]
+            found = [output["instances"] for output in model(samples)]
+        return list(map(cls._at_own_size, found, samples))
+
+    @classmethod
+    def _at_own_size(cls, found: Instances, sample: dict[str, Any]) -> "Detections":
         if found.has("pred_masks"):  # under another name, they are not pasted
             found.small_masks = found.pred_masks[:, 0]
             found.remove("pred_masks")
@@ -50,6 +59,15 @@ class Detections:
         fields = dict(detector_postprocess(found, *size).get_fields())
         boxes, masks = fields.pop("pred_boxes").tensor, fields.pop("small_masks", None)
         return cls(size, boxes, fields.pop("scores"), fields.pop("pred_classes"), masks, fields)
+
+    @classmethod
+    def concatenated(cls, parts: Sequence["Detections"], size: tuple[int, int]) -> "Detections":
+        """In their order, and not by score."""
+        rows = ((one.boxes, one.scores, one.classes) for one in parts)
+        boxes, scores, classes = map(torch.cat, zip(*rows, strict=True))
+        masks = [one.masks for one in parts if one.masks is not None]
+        others = {name: torch.cat([one.others[name] for one in parts]) for name in parts[0].others}
+        return cls(size, boxes, scores, classes, torch.cat(masks) if masks else None, others)
 
     def __len__(self) -> int:
         return len(self.scores)

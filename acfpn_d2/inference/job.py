@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from ..data.drawing import draw_map, draw_objects, save_drawing, side_by_side
 from ..data.images import read_pages
+from ..data.tiling import tile_side
 from ..errors import InputError
 from ..paths import FULL_DISK
 from ..signals import StopRequest, handling_stop_signals
@@ -94,16 +95,21 @@ class PredictionJob:
             progress = stack.enter_context(tqdm(total=len(sources), unit="image", mininterval=0.5))
             reader, writer = (stack.enter_context(ThreadPoolExecutor(1)) for _ in range(2))
             items = self._read(sources, progress)
-            ahead = deque(reader.submit(next, items, None) for _ in range(2 * _WAITING))
+            # A photo that needs tiles may take hundreds of megabytes. An end follows each.
+            held = 2 * (1 if any(tile_side(model.cfg) for _, model in self.models) else _WAITING)
+            ahead = deque(reader.submit(next, items, None) for _ in range(held))
             behind: deque[Future[None]] = deque()
             while not stop.number and (item := ahead.popleft().result()):
                 ahead.append(reader.submit(next, items, None))
                 if isinstance(item, _Frame):
-                    self._detect(item)
+                    with suppress(SystemExit), stop.at_once():  # its tiles may take minutes
+                        self._detect(item)
+                    if stop.number:
+                        break
                     progress.update()
                 earlier = behind[-1] if behind else None
                 behind.append(writer.submit(self._write, item, results, earlier))
-                if len(behind) > 2 * _WAITING:
+                if len(behind) > held:
                     behind.popleft().result()
             for writing in behind:
                 writing.result()

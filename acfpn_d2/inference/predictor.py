@@ -23,8 +23,9 @@ from ..config.values import each_once
 from ..data.catalog import model_classes
 from ..data.classes import Classes
 from ..data.images import ImageSource, as_photo, read_pages
-from ..data.resize import InferenceResize
+from ..data.resize import InferenceResize, unusual_shrinking
 from ..data.samples import as_tensor
+from ..data.tiling import tile_side
 from ..errors import InputError
 from ..limits import memory_bytes
 from ..modeling.acfpn import ACFPN
@@ -32,6 +33,7 @@ from ..modeling.attention_maps import attention_maps
 from ..modeling.detectors import head_key, head_setting
 from ..modeling.growing_limits import growing_limits
 from .detections import Detections
+from .tiles import detect_in_tiles
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +62,7 @@ class Predictor:
         self.class_names = list(classes.names)
         self.class_ids = list(classes.ids) if classes.ids else None
         self.keypoint_names = list(cfg.MODEL.get("KEYPOINT_NAMES", ()))
-        self._resize = InferenceResize(cfg)
+        self._resize, self._has_warned = InferenceResize(cfg), False
 
     @classmethod
     def from_checkpoint(
@@ -68,6 +70,7 @@ class Predictor:
         path: str | os.PathLike[str],
         *,
         threshold: float | Literal["best"] | None = None,
+        tile: int | None = None,
         device: str | None = None,
         settings: Mapping[str, Any] | None = None,
         config: Config = "",
@@ -77,6 +80,7 @@ class Predictor:
         Args:
             threshold: the lowest score to keep. By default, that of the run's evaluation.
                 "best": that of the best F1 in its validation, or 0.5, unless ``settings`` have one.
+            tile: the side of the tiles, in an image's pixels, or 0. By default, as it was trained.
             device: by default a GPU, if there is one.
             settings: other keys to change, such as ``{"INPUT.MIN_SIZE_TEST": 640}``.
             config: a file, a name or a ``CfgNode``, for a checkpoint of another trainer.
@@ -84,6 +88,7 @@ class Predictor:
         """
         typed = list((settings or {}).items())
         typed += [("MODEL.DEVICE", str(device))] if device else []
+        typed += [] if tile is None else [("INPUT.TILE", tile)]
         draft = Draft(config, imports)
         weights = read_weights(os.fspath(path), "The checkpoint")
         adopt(draft, weights, each_once(typed), Use.PREDICTING)
@@ -144,7 +149,12 @@ class Predictor:
         return photo
 
     def prepare(self, photo: Image.Image) -> dict[str, Any]:
-        """The model's input, resized as in evaluation."""
+        """The model's input, resized as in evaluation. Tiles are cut as they are needed."""
+        if tile_side(self.cfg):
+            return {"photo": photo}
+        if not self._has_warned and (warning := unusual_shrinking(self.cfg, *photo.size)):
+            self._has_warned = True
+            logger.warning(warning)
         pixels = convert_PIL_to_numpy(photo, self.cfg.INPUT.FORMAT)
         image = as_tensor(self._resize.get_transform(pixels).apply_image(pixels))
         return {"image": image, "height": photo.height, "width": photo.width}
@@ -152,6 +162,8 @@ class Predictor:
     @torch.no_grad()
     def detect(self, prepared: dict[str, Any]) -> Detections:
         with growing_limits(self.model, self.cfg.TEST.FIXED_LIMITS):
+            if "photo" in prepared:
+                return detect_in_tiles(self.model, self.cfg, prepared["photo"])
             return Detections.found_by(self.model, prepared)
 
     def rows(self, found: Detections, image_id: int) -> Iterator[dict[str, Any]]:
@@ -174,6 +186,11 @@ class Predictor:
             raise InputError(
                 f"The checkpoint's backbone, {self.cfg.MODEL.BACKBONE.NAME}, has no context module "
                 "and so no attention to show."
+            )
+        if tile_side(self.cfg):
+            raise InputError(
+                "The attention is that of one input, but this model works in tiles. Give a crop "
+                "of a tile's size, with --tile 0, or tile=0 in Python."
             )
         return backbone
 

@@ -84,7 +84,7 @@ def _limits(model: Any) -> tuple[Any, list[tuple[str, dict[Any, Any], Any]]]:
 
 
 def _peaks(levels: list[Tensor]) -> Tensor:
-    """The number of places whose best score is sure, and the best among their neighbours."""
+    """In the fullest image, the places whose best score is sure, and beats their neighbours'."""
     best = [logits.float().amax(dim=1, keepdim=True) for logits in levels]
     peaks = [(x > _SURE) & (x >= F.max_pool2d(x, 3, stride=1, padding=1)) for x in best]
-    return torch.stack([one.long().sum() for one in peaks]).sum()
+    return torch.stack([one.long().flatten(1).sum(dim=1) for one in peaks]).sum(dim=0).max()

@@ -20,6 +20,7 @@ from .precision import reduced_dtype
 logger = logging.getLogger(__name__)
 
 LONG_OVER_SHORT = 1333 / 800  # detectron2's two limits
+_LEAST_TILE = 32  # pixels: a cell of P5
 
 
 def make_runnable(draft: Draft, stored: Mapping[str, Any]) -> None:
@@ -31,6 +32,7 @@ def make_runnable(draft: Draft, stored: Mapping[str, Any]) -> None:
         _lift_long_side(draft, f"INPUT.MIN_SIZE_{phase}", f"INPUT.MAX_SIZE_{phase}", stored)
     _note_chosen_limits(draft, stored)
     check_tasks(draft.cfg)
+    check_tiles(draft.cfg)
 
 
 def _choose_device(draft: Draft) -> None:
@@ -73,6 +75,19 @@ def _note_chosen_limits(draft: Draft, stored: Mapping[str, Any]) -> None:
         if draft.origin(key) == Origin.TYPED or (draft.is_chosen(key) and not is_a_runs):
             fixed.add(key)
     draft.put({"TEST.FIXED_LIMITS": sorted(fixed)}, Origin.RUN)
+
+
+def check_tiles(cfg: CfgNode) -> None:
+    if not (side := cfg.INPUT.TILE):
+        return
+    if side < _LEAST_TILE:
+        raise InputError(f"The tile is {side} pixels, but must be {_LEAST_TILE} or more, or 0.")
+    for key, on in (
+        ("TEST.AUG.ENABLED", cfg.TEST.AUG.ENABLED),
+        ("MODEL.LOAD_PROPOSALS", cfg.MODEL.LOAD_PROPOSALS),
+    ):
+        if on:
+            raise InputError(f"{key} doesn't work in tiles. Set it to False, or give --tile 0.")
 
 
 def check_tasks(cfg: CfgNode) -> None:

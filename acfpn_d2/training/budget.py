@@ -141,7 +141,9 @@ class KeepTime(HookBase):
                     for samples in loader:
                         evaluator.process(samples, model(samples))
                         times.append(monotonic() - start - sum(times))
-                        if len(times) == _SCORED_TO_TIME or sum(times[1:]) > self._budget / 200:
+                        # The first is slow, and counts for little. In tiles, it may be enough.
+                        spent = times[0] / 4 + sum(times[1:])
+                        if len(times) == _SCORED_TO_TIME or spent > self._budget / 200:
                             break
             total += statistics.fmean(times[1:] or times or [0]) * len(loader)
         return total

@@ -23,8 +23,8 @@ from ..data.catalog import (
     training_classes,
 )
 from ..data.classes import Classes
-from ..data.samples import training_records
 from ..data.summary import look_alike_classes
+from ..data.tile_samples import samples_in_an_epoch
 from ..data.window import zooms
 from ..errors import InputError
 from ..modeling.detectors import head_key, head_setting
@@ -138,7 +138,7 @@ def _plan_training(draft: Draft, request: Request) -> Plan:
     elif request.epochs is None:
         schedule.fit_to_length(draft)
     else:
-        schedule.fit_to_epochs(draft, request.epochs, len(training_records(cfg)))
+        schedule.fit_to_epochs(draft, request.epochs, samples_in_an_epoch(cfg))
     schedule.check(cfg)
 
     if latest is None:
@@ -252,6 +252,7 @@ def _checked_datasets(
 ) -> dict[str, Provenance]:
     for name in cfg.DATASETS.TEST:
         splits.check_test_set(cfg, name, classes)
+        splits.warn_of_large_images(cfg, name)
     for name in names:
         splits.warn_of_crowded_images(cfg, name)
     return {name: provenance(name) for name in names}

@@ -38,8 +38,10 @@ from ..data.loader import Loader
 from ..data.overlap import held_out_images, is_training_set
 from ..data.samples import Mapper, training_records
 from ..data.splits import short_name
+from ..data.tile_samples import TileLoader
+from ..data.tiling import tile_side
 from ..errors import InputError
-from ..evaluation.evaluator import Evaluator, WithSmallMasks, results_dir, results_table
+from ..evaluation.evaluator import Evaluator, InTiles, WithSmallMasks, results_dir, results_table
 from ..logs import log_to_console_by_default
 from ..modeling.acfpn import ACFPN
 from ..modeling.detectors import ACFPNRCNN
@@ -79,6 +81,10 @@ class _InStep:
             if failures := list(filter(None, comm.all_gather(""))):
                 raise InputError(failures[0])
             yield batch
+
+
+def _without_labels(record: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if key != "annotations"}
 
 
 class Trainer(DefaultTrainer):
@@ -293,13 +299,16 @@ class Trainer(DefaultTrainer):
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Any:
+        if tile_side(cfg):
+            return TileLoader(cfg)
         build = partial(build_detection_train_loader, cfg, dataset=training_records(cfg))
         return Loader(build, Mapper(cfg, is_train=True))
 
     @classmethod
     def build_test_loader(cls, cfg: CfgNode, dataset_name: str) -> Any:
         build = partial(build_detection_test_loader, cfg, dataset_name)
-        return Loader(build, Mapper(cfg, is_train=False))
+        # With tiles, the model reads the photo: those waiting in a loader could take gigabytes.
+        return Loader(build, _without_labels if tile_side(cfg) else Mapper(cfg, is_train=False))
 
     @classmethod
     def build_evaluator(
@@ -314,7 +323,9 @@ class Trainer(DefaultTrainer):
         detector = model.module if isinstance(model, DistributedDataParallel) else model
         # Other people's evaluators and detectors may need the outputs of a plain call.
         all_ours = all(type(one) is Evaluator for one in evaluators)
-        if all_ours and type(detector) in (ACFPNRCNN, GeneralizedRCNN):
+        if tile_side(cfg):
+            model = InTiles(detector, cfg, small_masks=all_ours)
+        elif all_ours and type(detector) in (ACFPNRCNN, GeneralizedRCNN):
             model = WithSmallMasks(detector)
         has_benchmark = any(map(is_benchmark, cfg.DATASETS.TEST))
         with growing_limits(

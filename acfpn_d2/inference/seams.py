@@ -1,0 +1,230 @@
+"""From the detections of overlapping tiles to each object once, and whole.
+
+A *view* is one tile's detection. Two views are of one object if their boxes agree in the area that
+both tiles see. Views from one tile never are, which keeps touching neighbours apart.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import shapely
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..data.tiling import FITTING, OVERLAP, Tile
+from .detections import Detections
+
+P = dict(
+    edge=0.01,
+    agree=0.5,
+    inside=0.7,
+    open=0.5,
+    sup=0.6,
+    tol=0.1,
+    cross=1,
+    sliver=1,
+    power=2,
+    short=1.0,
+    far=1.0,
+    prefer=1.0,
+    w=1,
+)
+
+
+@dataclass(frozen=True)
+class _Views:
+    """A row for each view, or for each object. Boxes and sides are left, top, right and bottom.
+
+    Attributes:
+        sources: its place among all the tiles' detections.
+        frames: the box of its tile, or around its tiles.
+        spans, finer: of its level, and of the one below. The finest has 0 there.
+        cut: the sides on which it reaches a seam, and so may go on.
+    """
+
+    sources: np.ndarray
+    boxes: np.ndarray
+    scores: np.ndarray
+    classes: np.ndarray
+    tiles: np.ndarray
+    frames: np.ndarray
+    spans: np.ndarray
+    finer: np.ndarray
+    cut: np.ndarray
+
+    @classmethod
+    def of(cls, found: Detections, tiles: Sequence[Tile], owners: np.ndarray) -> "_Views":
+        span_of = {tile.level: tile.span for tile in tiles}
+        table = [(*tile.corners, tile.span, span_of.get(tile.level - 1, 0)) for tile in tiles]
+        rows = np.array(table, float)[owners]
+        boxes, frames, (spans, finer) = found.boxes.double().numpy(), rows[:, :4], rows[:, 4:].T
+        is_seam = frames != (0, 0, *found.size[::-1])
+        cut = is_seam & (abs(boxes - frames) < P["edge"] * spans[:, None])
+        own = np.arange(len(found)), boxes, found.scores.numpy(), found.classes.numpy()
+        return cls(*own, owners, frames, spans, finer, cut)
+
+    def __getitem__(self, which: np.ndarray) -> "_Views":
+        return _Views(*(column[which] for column in vars(self).values()))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return _sides(self.boxes).max(axis=1, initial=0)
+
+    def agreement(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """The IoU of pairs, within the area that both see."""
+        seen = _common(self.frames[a], self.frames[b])
+        return _iou(_common(self.boxes[a], seen), _common(self.boxes[b], seen))
+
+
+def join(parts: Sequence[Detections], tiles: Sequence[Tile], size: tuple[int, int]) -> Detections:
+    """``parts`` has each tile's detections, in the pixels of the image of this ``size``."""
+    found = Detections.concatenated(parts, size)
+    views = _Views.of(found, tiles, np.repeat(np.arange(len(parts)), list(map(len, parts))))
+    objects, pieces = _objects(views, _group(views))
+    scores = _settled_scores(objects, np.isin(np.arange(len(objects.boxes)), list(pieces)))
+
+    result = found[torch.from_numpy(objects.sources)]
+    result.boxes[:], result.scores[:] = torch.from_numpy(objects.boxes), torch.from_numpy(scores)
+    for place, members in pieces.items():
+        own = found[torch.from_numpy(members)]
+        if result.masks is not None:
+            result.masks[place] = _stitched_mask(own, views.frames[members], objects.boxes[place])
+        if (points := own.others.get("pred_keypoints")) is not None:
+            surest = points[..., 2].argmax(dim=0)
+            result.others["pred_keypoints"][place] = points[surest, torch.arange(len(surest))]
+    order = np.argsort(-scores, kind="stable")
+    return result[torch.from_numpy(order[scores[order] > 0])]
+
+
+def _group(views: _Views) -> list[np.ndarray]:
+    """The views of each object on one level. The surest agreements are followed first."""
+    a, b = _overlapping(views.boxes)
+    alike = (a < b) & (views.classes[a] == views.classes[b]) & (views.finer[a] == views.finer[b])
+    a, b = a[alike], b[alike]
+    agreement = views.agreement(a, b)
+    order = np.argsort(-agreement * np.sqrt(views.scores[a] * views.scores[b]), kind="stable")
+    order = order[agreement[order] > P["agree"]]
+
+    group_of = [{tile: view} for view, tile in enumerate(views.tiles.tolist())]
+    for one, other in zip(a[order].tolist(), b[order].tolist(), strict=True):
+        small, large = sorted((group_of[one], group_of[other]), key=len)
+        if small.keys().isdisjoint(large):
+            large.update(small)
+            for view in small.values():
+                group_of[view] = large
+    groups = {id(group): group for group in group_of}
+    return [np.array(list(group.values())) for group in groups.values()]
+
+
+def _objects(views: _Views, groups: list[np.ndarray]) -> tuple[_Views, dict[int, np.ndarray]]:
+    """Each group's best whole view, or else its pieces' sum. And by object, those pieces."""
+    is_whole, areas = ~views.cut.any(axis=1), _area(views.boxes)
+    merit = np.where(is_whole, views.scores, -1 / (areas + 1))
+    objects = views[np.array([group[merit[group].argmax()] for group in groups], int)]
+    pieces = {}
+    for place, group in enumerate(groups):
+        if len(group) == 1 or is_whole[group].any():
+            continue
+        own, pieces[place] = views[group], group
+        objects.boxes[place], objects.frames[place] = _around(own.boxes), _around(own.frames)
+        objects.scores[place] = np.average(own.scores, weights=areas[group] ** P["power"])
+        reaches = abs(own.boxes - objects.boxes[place]) <= P["tol"] * np.tile(
+            _sides(objects.boxes[[place]]), 2
+        )
+        objects.cut[place] = ~(reaches & ~own.cut).any(axis=0)
+        if P["w"]:
+            weights = reaches * (~own.cut | objects.cut[place]) * own.scores[:, None] + 1e-9
+            objects.boxes[place] = np.average(own.boxes, axis=0, weights=weights)
+    return objects, pieces
+
+
+def _settled_scores(objects: _Views, stitched: np.ndarray) -> np.ndarray:
+    """After comparing the levels, and pieces with whole objects. 0 drops an object."""
+    scores, lengths, areas = objects.scores.copy(), objects.lengths, _area(objects.boxes)
+    is_open = objects.cut.any(axis=1)
+    a, b = _overlapping(objects.boxes)
+    same = objects.classes[a] == objects.classes[b]
+    iou = _iou(objects.boxes[a], objects.boxes[b])
+
+    below = (
+        same
+        & (objects.finer[a] == objects.spans[b])
+        & (objects.finer[b] < objects.finer[a])
+        & (objects.agreement(a, b) > P["sup"])
+    )
+    support = np.zeros_like(scores)
+    np.maximum.at(support, a[below], scores[b[below]])
+    short = lengths <= P["short"] * objects.finer
+    scores[short] = np.minimum(scores, support * P["prefer"])[short]
+    far = (objects.finer > 0) & ~short
+    scores[far] = (scores * (P["far"] + (1 - P["far"]) * support))[far]
+    scores[lengths <= FITTING * objects.finer] = 0
+
+    scores[is_open] *= P["open"]
+    if P["sliver"]:
+        depth = np.tile(_sides(objects.boxes), 2)
+        scores[(objects.cut & (depth < 0.9 * OVERLAP * objects.spans[:, None])).any(axis=1)] = 0
+
+    inside = _area(_common(objects.boxes[a], objects.boxes[b])) > P["inside"] * areas[a]
+    part = (is_open | stitched)[a] & inside & (objects.tiles[a] != objects.tiles[b])
+    beaten = (
+        same
+        & (objects.tiles[a] != objects.tiles[b])
+        & (iou > 0.5)
+        & ((scores[b] > scores[a]) | ((scores[b] == scores[a]) & (b < a)))
+    )
+    beaten |= same & is_open[a] & part & (scores[b] > scores[a])
+    if P["cross"]:
+        doubt = np.zeros_like(scores)
+        other = ~same & part & (iou > 0.4) & (scores[b] > scores[a])
+        np.maximum.at(doubt, a[other], scores[b[other]])
+        scores *= 1 - doubt * P["cross"]
+    scores[a[beaten]] = 0
+    return scores
+
+
+def _stitched_mask(pieces: Detections, frames: np.ndarray, box: np.ndarray) -> Tensor:
+    """Over ``box``. At each place, a piece counts by how far inside its tile that is."""
+    assert pieces.masks is not None
+    side = pieces.masks.shape[-1]
+    steps = (np.arange(side) + 0.5) / side
+    places = box[:2] + np.stack(np.meshgrid(steps, steps), axis=-1) * (box[2:] - box[:2])
+    own, frames = pieces.boxes.numpy()[:, None, None], frames[:, None, None]
+    grid = 2 * (places - own[..., :2]) / (own[..., 2:] - own[..., :2]) - 1
+    masks = pieces.masks[:, None].double()
+    values = F.grid_sample(
+        masks, torch.from_numpy(grid), padding_mode="border", align_corners=False
+    )
+    values = values[:, 0].numpy() * (abs(grid) <= 1).all(axis=-1)
+    depth = np.minimum(places - frames[..., :2], frames[..., 2:] - places).min(axis=-1).clip(min=0)
+    return torch.from_numpy((values * depth).sum(axis=0) / (depth.sum(axis=0) + 1e-9))
+
+
+def _overlapping(boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each pair once. A tree finds them, as all pairs of 20,000 boxes would take gigabytes."""
+    shapes = shapely.box(*boxes.T)
+    a, b = shapely.STRtree(shapes).query(shapes)
+    return a[a != b], b[a != b]
+
+
+def _common(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.c_[np.maximum(a[:, :2], b[:, :2]), np.minimum(a[:, 2:], b[:, 2:])]
+
+
+def _around(boxes: np.ndarray) -> np.ndarray:
+    return np.r_[boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)]
+
+
+def _iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    common = _area(_common(a, b))
+    return common / (_area(a) + _area(b) - common + 1e-9)
+
+
+def _sides(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2:] - boxes[:, :2]).clip(min=0)
+
+
+def _area(boxes: np.ndarray) -> np.ndarray:
+    return _sides(boxes).prod(axis=1)
