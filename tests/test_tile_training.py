@@ -90,7 +90,7 @@ def test_background_is_a_quarter_at_most_and_large_objects_are_shown_whole():
 
 
 def test_a_run_remembers_its_tiles_and_leaves_no_copy(tmp_path):
-    data, run = large_set(tmp_path / "set", side=160, count=6), tmp_path / "run"
+    data, run = large_set(tmp_path / "set", side=256, count=20), tmp_path / "run"
     workers = ["DATALOADER.NUM_WORKERS", 1]
     train_main(tiny_args(run, data, *workers, flags=["--tile", 64, "--epochs", 2]))
     steps = load(run / "model_final.pth")["iteration"] + 1

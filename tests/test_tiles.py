@@ -207,5 +207,5 @@ def test_what_does_not_go_with_tiles_is_refused(coco, tmp_path, capsys):
     assert "--tile 0" in refusal(capsys, [*args, TILE, "--attention"], main)
     args = ["eval", STORED, coco.save(), "--output", tmp_path / "out", "--tile", TILE]
     assert "in tiles" in refusal(capsys, [*args, "--set", "TEST.AUG.ENABLED", True], main)
-    with pytest.raises(InputError, match="given twice|two values"):
+    with pytest.raises(InputError, match="set twice"):
         Predictor.from_checkpoint(STORED, tile=64, settings={"INPUT.TILE": 32})

@@ -58,19 +58,18 @@ class _Visitor:
         objects = copy.deepcopy(list(layout.objects_in(tile, size)))
         record = {**layout.record, "annotations": objects}
         sample = self.mapper.augment(record, cutting, cutting.apply_image(pixels))
-        _fit_cut_boxes(sample["instances"])
-        return sample
+        return sample | {"instances": _with_cut_boxes_fitted(sample["instances"])}
 
 
-def _fit_cut_boxes(found: Instances) -> None:
-    """A tile may show only an object's tip, which is narrower than the object."""
+def _with_cut_boxes_fitted(found: Instances) -> Instances:
+    """A tile may show only an object's tip, which is narrower, or only a corner of its box."""
     if found.has("gt_masks") and len(found):
         boxes, (height, width) = found.gt_boxes.tensor, found.image_size
         at_edge = (boxes == torch.tensor([0, 0, width, height])).any(dim=1)
         if at_edge.any():
-            outlines = found.gt_masks[at_edge].get_bounding_boxes()
-            at_edge[at_edge.clone()] = has_area = outlines.nonempty()
-            boxes[at_edge] = outlines.tensor[has_area]
+            boxes[at_edge] = found.gt_masks[at_edge].get_bounding_boxes().tensor
+            return found[found.gt_boxes.nonempty(threshold=1e-3)]
+    return found
 
 
 class TileLoader(Loader):

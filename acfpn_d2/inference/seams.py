@@ -16,21 +16,11 @@ from torch import Tensor
 from ..data.tiling import FITTING, OVERLAP, Tile
 from .detections import Detections
 
-P = dict(
-    edge=0.01,
-    agree=0.5,
-    inside=0.7,
-    open=0.5,
-    sup=0.6,
-    tol=0.1,
-    cross=1,
-    sliver=1,
-    power=2,
-    short=1.0,
-    far=1.0,
-    prefer=1.0,
-    w=1,
-)
+_AT_A_SEAM = 0.03  # of a tile's side. Models stop a little short of an image's edge
+_AGREEING, _DUPLICATE = 0.6, 0.5  # IoU
+_INSIDE = 0.7  # of a piece's area
+_SAME_SIDE = 0.1  # of an object's extent: pieces that end so near to its side share that side
+_UNFINISHED = 0.75  # on the score of a piece whose rest no tile has found
 
 
 @dataclass(frozen=True)
@@ -61,7 +51,7 @@ class _Views:
         rows = np.array(table, float)[owners]
         boxes, frames, (spans, finer) = found.boxes.double().numpy(), rows[:, :4], rows[:, 4:].T
         is_seam = frames != (0, 0, *found.size[::-1])
-        cut = is_seam & (abs(boxes - frames) < P["edge"] * spans[:, None])
+        cut = is_seam & (abs(boxes - frames) < _AT_A_SEAM * spans[:, None])
         own = np.arange(len(found)), boxes, found.scores.numpy(), found.classes.numpy()
         return cls(*own, owners, frames, spans, finer, cut)
 
@@ -83,7 +73,8 @@ def join(parts: Sequence[Detections], tiles: Sequence[Tile], size: tuple[int, in
     found = Detections.concatenated(parts, size)
     views = _Views.of(found, tiles, np.repeat(np.arange(len(parts)), list(map(len, parts))))
     objects, pieces = _objects(views, _group(views))
-    scores = _settled_scores(objects, np.isin(np.arange(len(objects.boxes)), list(pieces)))
+    pairs = _overlapping(objects)
+    scores = _without_duplicates(objects, _credible_scores(objects, *pairs), *pairs)
 
     result = found[torch.from_numpy(objects.sources)]
     result.boxes[:], result.scores[:] = torch.from_numpy(objects.boxes), torch.from_numpy(scores)
@@ -100,12 +91,12 @@ def join(parts: Sequence[Detections], tiles: Sequence[Tile], size: tuple[int, in
 
 def _group(views: _Views) -> list[np.ndarray]:
     """The views of each object on one level. The surest agreements are followed first."""
-    a, b = _overlapping(views.boxes)
-    alike = (a < b) & (views.classes[a] == views.classes[b]) & (views.finer[a] == views.finer[b])
+    a, b = _overlapping(views)
+    alike = (a < b) & (views.finer[a] == views.finer[b])
     a, b = a[alike], b[alike]
     agreement = views.agreement(a, b)
     order = np.argsort(-agreement * np.sqrt(views.scores[a] * views.scores[b]), kind="stable")
-    order = order[agreement[order] > P["agree"]]
+    order = order[agreement[order] > _AGREEING]
 
     group_of = [{tile: view} for view, tile in enumerate(views.tiles.tolist())]
     for one, other in zip(a[order].tolist(), b[order].tolist(), strict=True):
@@ -129,59 +120,45 @@ def _objects(views: _Views, groups: list[np.ndarray]) -> tuple[_Views, dict[int,
             continue
         own, pieces[place] = views[group], group
         objects.boxes[place], objects.frames[place] = _around(own.boxes), _around(own.frames)
-        objects.scores[place] = np.average(own.scores, weights=areas[group] ** P["power"])
-        reaches = abs(own.boxes - objects.boxes[place]) <= P["tol"] * np.tile(
-            _sides(objects.boxes[[place]]), 2
-        )
-        objects.cut[place] = ~(reaches & ~own.cut).any(axis=0)
-        if P["w"]:
-            weights = reaches * (~own.cut | objects.cut[place]) * own.scores[:, None] + 1e-9
-            objects.boxes[place] = np.average(own.boxes, axis=0, weights=weights)
+        objects.scores[place] = np.average(own.scores, weights=areas[group] ** 2)
+        near = _SAME_SIDE * np.tile(_sides(objects.boxes[[place]]), 2)
+        shares_side = abs(own.boxes - objects.boxes[place]) <= near
+        objects.cut[place] = ~(shares_side & ~own.cut).any(axis=0)
+        # The outermost of several guesses at a side would make the box too large.
+        votes = shares_side & (~own.cut | objects.cut[place])
+        weights = votes * own.scores[:, None] + 1e-9
+        objects.boxes[place] = np.average(own.boxes, axis=0, weights=weights)
     return objects, pieces
 
 
-def _settled_scores(objects: _Views, stitched: np.ndarray) -> np.ndarray:
-    """After comparing the levels, and pieces with whole objects. 0 drops an object."""
-    scores, lengths, areas = objects.scores.copy(), objects.lengths, _area(objects.boxes)
-    is_open = objects.cut.any(axis=1)
-    a, b = _overlapping(objects.boxes)
-    same = objects.classes[a] == objects.classes[b]
-    iou = _iou(objects.boxes[a], objects.boxes[b])
+def _credible_scores(objects: _Views, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Lower for what another tile had a better sight of. 0 drops an object."""
+    scores, lengths = objects.scores.copy(), objects.lengths
 
-    below = (
-        same
-        & (objects.finer[a] == objects.spans[b])
-        & (objects.finer[b] < objects.finer[a])
-        & (objects.agreement(a, b) > P["sup"])
-    )
-    support = np.zeros_like(scores)
-    np.maximum.at(support, a[below], scores[b[below]])
-    short = lengths <= P["short"] * objects.finer
-    scores[short] = np.minimum(scores, support * P["prefer"])[short]
-    far = (objects.finer > 0) & ~short
-    scores[far] = (scores * (P["far"] + (1 - P["far"]) * support))[far]
+    # A coarse level counts for what is too long for the finer one, or else as far as that agrees.
+    is_below = (objects.finer[a] == objects.spans[b]) & (objects.finer[b] < objects.finer[a])
+    agrees, support = is_below & (objects.agreement(a, b) > _AGREEING), np.zeros_like(scores)
+    np.maximum.at(support, a[agrees], scores[b[agrees]])
+    scores = np.where(lengths <= objects.finer, np.minimum(scores, support), scores)
     scores[lengths <= FITTING * objects.finer] = 0
 
-    scores[is_open] *= P["open"]
-    if P["sliver"]:
-        depth = np.tile(_sides(objects.boxes), 2)
-        scores[(objects.cut & (depth < 0.9 * OVERLAP * objects.spans[:, None])).any(axis=1)] = 0
+    # The next tile has seen all of a sliver, and has found no such object.
+    is_thin = np.tile(_sides(objects.boxes), 2) < (OVERLAP - _AT_A_SEAM) * objects.spans[:, None]
+    scores[(objects.cut & is_thin).any(axis=1)] = 0
+    scores[objects.cut.any(axis=1)] *= _UNFINISHED
+    return scores
 
-    inside = _area(_common(objects.boxes[a], objects.boxes[b])) > P["inside"] * areas[a]
-    part = (is_open | stitched)[a] & inside & (objects.tiles[a] != objects.tiles[b])
-    beaten = (
-        same
-        & (objects.tiles[a] != objects.tiles[b])
-        & (iou > 0.5)
-        & ((scores[b] > scores[a]) | ((scores[b] == scores[a]) & (b < a)))
-    )
-    beaten |= same & is_open[a] & part & (scores[b] > scores[a])
-    if P["cross"]:
-        doubt = np.zeros_like(scores)
-        other = ~same & part & (iou > 0.4) & (scores[b] > scores[a])
-        np.maximum.at(doubt, a[other], scores[b[other]])
-        scores *= 1 - doubt * P["cross"]
-    scores[a[beaten]] = 0
+
+def _without_duplicates(
+    objects: _Views, scores: np.ndarray, a: np.ndarray, b: np.ndarray
+) -> np.ndarray:
+    """0 for an object that a better one of another tile repeats, or holds as its piece."""
+    own, other = objects.boxes[a], objects.boxes[b]
+    is_piece = objects.cut.any(axis=1)[a] & (_area(_common(own, other)) > _INSIDE * _area(own))
+    is_better = (scores[b] > scores[a]) | ((scores[b] == scores[a]) & (b < a))
+    is_repeated = is_piece | (_iou(own, other) > _DUPLICATE)
+    scores = scores.copy()
+    scores[a[is_repeated & is_better & (objects.tiles[a] != objects.tiles[b])]] = 0
     return scores
 
 
@@ -202,11 +179,12 @@ def _stitched_mask(pieces: Detections, frames: np.ndarray, box: np.ndarray) -> T
     return torch.from_numpy((values * depth).sum(axis=0) / (depth.sum(axis=0) + 1e-9))
 
 
-def _overlapping(boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each pair once. A tree finds them, as all pairs of 20,000 boxes would take gigabytes."""
-    shapes = shapely.box(*boxes.T)
+def _overlapping(views: _Views) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of one class, both ways round. All pairs of 20,000 boxes would take gigabytes."""
+    shapes = shapely.box(*views.boxes.T)
     a, b = shapely.STRtree(shapes).query(shapes)
-    return a[a != b], b[a != b]
+    alike = (a != b) & (views.classes[a] == views.classes[b])
+    return a[alike], b[alike]
 
 
 def _common(a: np.ndarray, b: np.ndarray) -> np.ndarray:

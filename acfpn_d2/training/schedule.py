@@ -131,7 +131,8 @@ def fit_to_epochs(draft: Draft, epochs: float, images: int, up_to: Origin = Orig
         SAVES: min(solver.CHECKPOINT_PERIOD or period, period),
         EVALUATIONS: period,
     }
-    draft.suggest(schedule, f"For {epochs:g} epochs of {images:,} images", up_to)
+    kind = "tiles" if draft.cfg.INPUT.TILE else "images"
+    draft.suggest(schedule, f"For {epochs:g} epochs of {images:,} {kind}", up_to)
 
 
 def leave_to_budget(draft: Draft, latest: Weights | None) -> None:
