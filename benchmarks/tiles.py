@@ -3,8 +3,9 @@
 python -m benchmarks.tiles seams CHECKPOINT DATA --tile N
 python -m benchmarks.tiles sahi CHECKPOINT DATA --tile N      # pip install sahi
 python -m benchmarks.tiles scale CHECKPOINT DATA --tile N
+python -m benchmarks.tiles sizes CHECKPOINT DATA --tile N     # no mosaic: AP50 by size
 
-The images must have one size. They are repeated as often as needed.
+A mosaic's images must have one size. They are repeated as often as needed.
 """
 
 import argparse
@@ -50,8 +51,8 @@ def mosaic(records, columns, rows, margin=0, every=1):
     return picture, objects
 
 
-def scores(scenes, found, classes):
-    """Box and mask AP and AP50, for (picture, objects) pairs and each one's result rows."""
+def scored(scenes, found, classes, task):
+    """For (picture, objects) pairs, and each one's result rows."""
 
     def numbered(lists):
         return [{"iscrowd": 0, **x, "image_id": n} for n, own in enumerate(lists) for x in own]
@@ -63,9 +64,12 @@ def scores(scenes, found, classes):
         "annotations": numbered(objects for _, objects in scenes),
         "categories": [{"id": index, "name": name} for index, name in enumerate(classes)],
     }
-    most = max(100, *map(len, found))
-    results = (score(truth, numbered(found), task, most).stats[:2] for task in ("bbox", "segm"))
-    return [100 * value for pair in results for value in pair]
+    return score(truth, numbered(found), task, max(100, *map(len, found)))
+
+
+def scores(*results):
+    """Box and mask AP and AP50."""
+    return [100 * x for task in ("bbox", "segm") for x in scored(*results, task).stats[:2]]
 
 
 def our_rows(predictor, picture):
@@ -134,12 +138,12 @@ def sahi(args, records, load):
 
 
 def scale(args, records, _):
-    """100 objects a megapixel, through the command."""
+    """At least 100 objects a megapixel, through the command."""
     side, table = records[0]["width"], []
     each = np.mean([len(one["annotations"]) for one in records])
     for megapixels in (10, 100):
         columns = round(math.sqrt(megapixels * 1e6) / side)
-        every = max(round(each * columns**2 / (100 * megapixels)), 1)
+        every = max(int(each * columns**2 / (100 * megapixels)), 1)
         picture, objects = mosaic(records, columns, columns, every=every)
         with tempfile.TemporaryDirectory() as scratch:
             picture.save(file := Path(scratch, "photo.jpg"), quality=95)
@@ -151,9 +155,22 @@ def scale(args, records, _):
     print(tabulate(table, ["", "seconds", "peak GB", "objects", "detections"], floatfmt=".2f"))
 
 
+def sizes(args, records, load):
+    """Boxes, by COCO's three sizes: of each class, and then of all classes together."""
+    predictor, scenes = load(tile=args.tile), [mosaic([one], 1, 1) for one in records]
+    found = [our_rows(predictor, picture) for picture, _ in scenes]
+    result = scored(scenes, found, predictor.class_names, "bbox")
+    precision = np.ma.masked_less(result.eval["precision"][0, ..., -1], 0).mean(axis=0)
+    rows = zip([*predictor.class_names, "all"], [*precision, precision.mean(axis=0)], strict=True)
+    table = [[name, *(100 * own).tolist()] for name, own in rows]
+    print(tabulate(table, ["AP50", "any size", "small", "medium", "large"], floatfmt=".1f"))
+    print(f"Box AP {100 * result.stats[0]:.1f}")
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("job", choices=(jobs := {f.__name__: f for f in (seams, sahi, scale)}))
+    jobs = {job.__name__: job for job in (seams, sahi, scale, sizes)}
+    parser.add_argument("job", choices=jobs)
     parser.add_argument("checkpoint")
     parser.add_argument("data")
     parser.add_argument("--tile", type=int, required=True)

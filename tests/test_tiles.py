@@ -17,7 +17,7 @@ from acfpn_cli import main
 from acfpn_d2 import InputError, Predictor
 from acfpn_d2.data.tiling import OVERLAP, Tile, tiles_over
 from acfpn_d2.inference import Detections
-from acfpn_d2.inference.seams import join
+from acfpn_d2.inference.seams import join, worth_joining
 from acfpn_d2.inference.tiles import detect_in_tiles
 
 from .support import checkpoint_of, refusal, tiny_config
@@ -115,12 +115,14 @@ def test_an_object_larger_than_a_tile_comes_out_once(left, top, width, height, i
 def test_what_only_a_coarse_level_or_a_sliver_shows_is_no_object():
     def seen(*boxes):
         boxes = torch.tensor(boxes, dtype=torch.float32).view(-1, 4)
-        return Detections((0, 0), boxes, 0.9 + 0 * boxes[:, 0], boxes[:, 0].long() * 0)
+        return Detections((100, 180), boxes, 0.9 + 0 * boxes[:, 0], boxes[:, 0].long() * 0)
 
     tiles = [Tile(0, 0, 100, 100, 100, 0), Tile(80, 0, 100, 100, 100, 0)]
-    tiles.append(Tile(0, 0, 180, 100, 108, 1))
+    tiles.append(Tile(0, 0, 180, 100, 108, 1, 100))
     real, sliver, imagined = [10, 10, 30, 30], [92, 50, 100, 70], [110, 20, 170, 80]
-    found = join([seen(real, sliver), seen(), seen(imagined)], tiles, (100, 180))
+    assert worth_joining(seen(real, sliver), tiles[0], 0.5).tolist() == [True, False]
+    assert worth_joining(seen(real, imagined), tiles[2], 0.5).tolist() == [False, True]
+    found = join([seen(real), seen(), seen(imagined)], tiles, (100, 180))
     assert found.boxes.tolist() == [real]
     assert len(join([seen()] * 3, tiles, (100, 180))) == 0
 

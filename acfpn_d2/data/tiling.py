@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     height: int
     span: float
     level: int
+    finer: float = 0  # the span of the level below
 
     @property
     def corners(self) -> tuple[int, int, int, int]:
@@ -53,12 +54,13 @@ def spans(height: int, width: int, side: int) -> list[float]:
 def tiles_over(height: int, width: int, side: int) -> list[Tile]:
     """Of every level, finest first. Those of one level have one size."""
     *levels, whole = spans(height, width, side)
-    tiles = []
+    tiles, finer = [], 0
     for level, span in enumerate(map(int, levels)):
         size = min(span, width), min(span, height)
         for top, left in product(_starts(height, span), _starts(width, span)):
-            tiles.append(Tile(left, top, *size, span, level))
-    return [*tiles, Tile(0, 0, width, height, whole, len(levels))]
+            tiles.append(Tile(left, top, *size, span, level, finer))
+        finer = span
+    return [*tiles, Tile(0, 0, width, height, whole, len(levels), finer)]
 
 
 def _starts(length: int, side: int) -> list[int]:

@@ -46,8 +46,7 @@ class _Views:
 
     @classmethod
     def of(cls, found: Detections, tiles: Sequence[Tile], owners: np.ndarray) -> "_Views":
-        span_of = {tile.level: tile.span for tile in tiles}
-        table = [(*tile.corners, tile.span, span_of.get(tile.level - 1, 0)) for tile in tiles]
+        table = [(*tile.corners, tile.span, tile.finer) for tile in tiles]
         rows = np.array(table, float)[owners]
         boxes, frames, (spans, finer) = found.boxes.double().numpy(), rows[:, :4], rows[:, 4:].T
         is_seam = frames != (0, 0, *found.size[::-1])
@@ -66,6 +65,16 @@ class _Views:
         """The IoU of pairs, within the area that both see."""
         seen = _common(self.frames[a], self.frames[b])
         return _iou(_common(self.boxes[a], seen), _common(self.boxes[b], seen))
+
+
+def worth_joining(found: Detections, tile: Tile, threshold: float) -> Tensor:
+    """Which of a tile's detections may come out, or be a piece of one that does."""
+    views = _Views.of(found, [tile], np.zeros(len(found), int))
+    # The next tile sees all of a sliver, and the finer level all of a short object.
+    is_thin = np.tile(_sides(views.boxes), 2) < (OVERLAP - _AT_A_SEAM) * tile.span
+    is_sliver, is_short = (views.cut & is_thin).any(axis=1), views.lengths <= FITTING * tile.finer
+    may_pass = views.cut.any(axis=1) | (views.scores > threshold)
+    return torch.from_numpy(may_pass & ~is_sliver & ~is_short)
 
 
 def join(parts: Sequence[Detections], tiles: Sequence[Tile], size: tuple[int, int]) -> Detections:
@@ -133,18 +142,12 @@ def _objects(views: _Views, groups: list[np.ndarray]) -> tuple[_Views, dict[int,
 
 def _credible_scores(objects: _Views, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Lower for what another tile had a better sight of. 0 drops an object."""
-    scores, lengths = objects.scores.copy(), objects.lengths
-
     # A coarse level counts for what is too long for the finer one, or else as far as that agrees.
+    scores, support = objects.scores, np.zeros_like(objects.scores)
     is_below = (objects.finer[a] == objects.spans[b]) & (objects.finer[b] < objects.finer[a])
-    agrees, support = is_below & (objects.agreement(a, b) > _AGREEING), np.zeros_like(scores)
+    agrees = is_below & (objects.agreement(a, b) > _AGREEING)
     np.maximum.at(support, a[agrees], scores[b[agrees]])
-    scores = np.where(lengths <= objects.finer, np.minimum(scores, support), scores)
-    scores[lengths <= FITTING * objects.finer] = 0
-
-    # The next tile has seen all of a sliver, and has found no such object.
-    is_thin = np.tile(_sides(objects.boxes), 2) < (OVERLAP - _AT_A_SEAM) * objects.spans[:, None]
-    scores[(objects.cut & is_thin).any(axis=1)] = 0
+    scores = np.where(objects.lengths <= objects.finer, np.minimum(scores, support), scores)
     scores[objects.cut.any(axis=1)] *= _UNFINISHED
     return scores
 
