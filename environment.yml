@@ -26,6 +26,7 @@ dependencies:
       - pi-heif
       - pillow-avif-plugin
       - shapely>=2
+      - openvino>=2025
       - timm>=1.0
       - pytest-xdist>=3.6
   # development

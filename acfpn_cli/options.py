@@ -57,7 +57,7 @@ def typed_settings(pairs: Sequence[str], flags: Mapping[str, Any] | None = None)
 
 def add_model_arguments(parser: argparse.ArgumentParser, threshold: str = _LOWEST_SCORE) -> None:
     add = parser.add_argument
-    add("checkpoint", metavar="CHECKPOINT", help="such as a run's model_final.pth")
+    add("checkpoint", metavar="MODEL", help="such as a run's model_final.pth, or an exported file")
     add("--config-file", default="", metavar="YAML", help="for another trainer's checkpoint")
     add("--threshold", type=float, metavar="T", help=threshold)
     add_tile_argument(parser, "as the model was trained")

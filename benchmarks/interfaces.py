@@ -1,84 +1,113 @@
-"""`acfpn predict` and onnxruntime against the model's own time, on the same photos.
+"""Each command and Python entry point, against the work that it needs.
 
-python -m benchmarks.interfaces CHECKPOINT FOLDER [--photos 200] [--set KEY VALUE]
+python -m benchmarks.interfaces CHECKPOINT COCO_JSON
+
+The work is timed alone, in the same run. A command's includes importing detectron2.
 """
 
 import argparse
-import shutil
+import json
+import statistics
 import subprocess
 import sys
 import tempfile
 from functools import partial
-from itertools import cycle, islice
 from pathlib import Path
 
-import onnxruntime
 import torch
+from PIL import Image
+from tabulate import tabulate
 
-from acfpn_cli.options import add_model_arguments, model_options
-from acfpn_d2 import Predictor
-from acfpn_d2.data.images import as_photo, read_image
-from acfpn_d2.export import export_onnx
-from acfpn_d2.inference.media import find_sources
-from acfpn_d2.modeling.growing_limits import growing_limits
+from acfpn_d2 import Predictor, register_dataset
+from acfpn_d2.data import read_dataset
 
 from .measure import seconds
 
-ONNX_PHOTOS = 20
+STEPS = 20
+CALLS = 20  # images for the Python calls
 
 
-def command_seconds(args, photos, folder):
-    (folder / "in").mkdir(parents=True)
+def timed(call, *args):
+    return seconds(partial(call, *args), "cpu")
+
+
+def python(*words):
+    command = [sys.executable, *map(str, words)]
+    return timed(partial(subprocess.run, check=True, capture_output=True), command)
+
+
+def model_seconds(predictor, photos):
+    """For each photo, from the resized image to the detections."""
+    predictor(photos[0])
+    return [timed(predictor.detect, predictor.prepare(predictor.read(one))) for one in photos]
+
+
+def commands(checkpoint, data, photos, work, scratch):
+    """Each one's title, its seconds, and its work beyond the start."""
+    folder, out = scratch / "photos", (scratch / str(number) for number in range(100))
+    folder.mkdir()
     for number, photo in enumerate(photos):
-        shutil.copy(photo, folder / "in" / f"{number:04}{Path(photo).suffix}")
-    settings = [
-        word for i in range(0, len(args.set), 2) for word in ("--set", *args.set[i : i + 2])
-    ]
-    command = [
-        sys.executable,
-        "-m",
-        "acfpn_d2",
-        "predict",
-        args.checkpoint,
-        folder / "in",
-        *settings,
-    ]
-    command += [] if args.threshold is None else ["--threshold", str(args.threshold)]
-    command += ["--device", "cpu", "--output", folder / "out"]
-    return seconds(partial(subprocess.run, command, check=True, capture_output=True), "cpu")
+        (folder / f"{number}{Path(photo).suffix}").symlink_to(photo)
+    acfpn = partial(python, "-m", "acfpn_d2")
+    labels, load, model = work["labels"], work["load"], sum(work["model"])
+
+    yield "check-data", acfpn("check-data", data), labels + work["decode"]
+    yield "convert", acfpn("convert", data, "--output", scratch / "x.json"), labels
+    yield "predict", acfpn("predict", checkpoint, folder, "--output", next(out)), load + model
+    yield "eval", acfpn("eval", checkpoint, data, "--output", next(out)), labels + load + model
+
+    pairs = ["MODEL.WEIGHTS", checkpoint, "SOLVER.MAX_ITER", STEPS, "OUTPUT_DIR", run := next(out)]
+    taken = acfpn("train", "--train-data", data, "--val-split", 0, *pairs)
+    logged = json.loads((run / "metrics.json").read_text().splitlines()[-1])
+    yield f"train, {STEPS} steps", taken, load + STEPS * (logged["time"] - logged["data_time"])
+
+    export = partial(acfpn, "export", checkpoint, "--output")
+    checks = load + 4 * statistics.median(work["model"])  # two crops, in torch and in the runtime
+    yield "export .pth", export(scratch / "m.pth"), 2 * load
+    yield "export .onnx", export(scratch / "m.onnx"), checks
+    taken = export(file := scratch / "m.xml", "--int8", data, "--max-ap-loss", 100)
+    rounded = sum(model_seconds(Predictor.from_checkpoint(file), photos))
+    yield "export .xml --int8", taken, checks + sum(work["model"][:32]) + model + rounded
+    yield "predict with that file", acfpn("predict", file, folder, "--output", next(out)), rounded
+
+
+def calls(checkpoint, data, photos, work):
+    yield (
+        "register_dataset",
+        timed(register_dataset, "timed", data),
+        work["labels"] + work["decode"],
+    )
+    yield "from_checkpoint", timed(Predictor.from_checkpoint, checkpoint), work["load"]
+    predictor = Predictor.from_checkpoint(checkpoint, threshold="best", device="cpu")
+    own = sum(model_seconds(predictor, photos[:CALLS]))
+    for title, call in (("Predictor", predictor), ("coco_results", predictor.coco_results)):
+        yield f"{title}, {CALLS} images", sum(timed(call, one) for one in photos[:CALLS]), own
+    if not predictor.cfg.INPUT.TILE:
+        yield "attention", sum(timed(predictor.attention, one) for one in photos[:CALLS]), own
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    add_model_arguments(parser)
-    parser.add_argument("folder", help="its photos are repeated as often as needed")
-    parser.add_argument("--photos", type=int, default=200)
+    parser.add_argument("checkpoint")
+    parser.add_argument("data")
     args = parser.parse_args(argv)
-    photos = [one.path for one in islice(cycle(find_sources([args.folder], [])), args.photos)]
-    predictor = Predictor.from_checkpoint(args.checkpoint, device="cpu", **model_options(args))
-
-    predictor(photos[0])
-    with torch.no_grad(), growing_limits(predictor.model, predictor.cfg.TEST.FIXED_LIMITS):
-        inputs = (predictor.prepare(as_photo(photo)) for photo in photos)
-        own = [seconds(partial(predictor.model, [one]), "cpu") for one in inputs]
+    photos = [photo.path for photo in read_dataset(args.data, decode=False).photos]
+    start = min(python("-c", "import detectron2.engine") for _ in range(2))
+    predictor = Predictor.from_checkpoint(args.checkpoint, threshold="best", device="cpu")
+    work = {
+        "labels": timed(json.loads, Path(args.data).read_bytes()),
+        "decode": sum(timed(Image.open(one).load) for one in photos),
+        "load": timed(torch.load, args.checkpoint),
+        "model": model_seconds(predictor, photos),
+    }
+    rows = [("--help", python("-m", "acfpn_d2", "--help"), python("-c", ""))]
+    rows.append(("import acfpn_d2", python("-c", "import acfpn_d2"), start))
     with tempfile.TemporaryDirectory() as scratch:
-        one = command_seconds(args, photos[:1], Path(scratch, "one"))
-        rest = command_seconds(args, photos, Path(scratch, "all")) - one
-        print(
-            f"After {one:.1f} s for its start and one photo, acfpn predict takes {rest:.1f} s "
-            f"for the other {len(photos) - 1}: {rest / sum(own[1:]):.2f} of the model's own time."
-        )
-        export_onnx(args.checkpoint, file := Path(scratch, "model.onnx"), **model_options(args))
-        session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-
-    # Not in turns: each runtime's idle threads would spin while the other works.
-    arrays = [read_image(photo).copy() for photo in photos[:ONNX_PHOTOS]]
-    runs = (predictor, lambda array: session.run(None, {"image": array}))
-    times = [[seconds(partial(run, x), "cpu") for x in [arrays[0], *arrays]][1:] for run in runs]
-    ours, theirs = (sum(own) / len(own) for own in times)
-    print(
-        f"From an array, Predictor takes {ours:.3f} s, and onnxruntime {theirs / ours:.2f} of it."
-    )
+        timings = commands(args.checkpoint, args.data, photos, work, Path(scratch))
+        rows += [(title, taken, start + needed) for title, taken, needed in timings]
+    rows += calls(args.checkpoint, args.data, photos, work)
+    table = [[*row, row[1] - row[2]] for row in rows]
+    print(tabulate(table, [f"{len(photos)} images", "seconds", "work", "gap"], floatfmt=".2f"))
 
 
 if __name__ == "__main__":

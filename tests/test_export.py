@@ -89,10 +89,29 @@ def test_a_wrong_graph_leaves_no_file(fault, tmp_path, monkeypatch):
 
 
 def test_what_cannot_be_exported_is_refused(tmp_path, capsys):
-    checkpoint = checkpoint_of("keypoint_rcnn_acfpn_R50", tmp_path)
-    args = ["export", checkpoint, "--output"]
-    assert "KEYPOINT_ON" in refusal(capsys, [*args, tmp_path / "m.onnx"], main)
-    assert "exists" in refusal(capsys, [*args, checkpoint], main)
+    args = ["export", STORED, "--output", file := tmp_path / "m.onnx"]
+    reduced = ["--set", "MODEL.PRECISION", "bfloat16"]
+    assert "MODEL.PRECISION" in refusal(capsys, [*args, *reduced], main)
+    file.touch()
+    assert "exists" in refusal(capsys, args, main)
+
+
+@pytest.mark.parametrize(
+    ("name", "pairs"),
+    [
+        ("keypoint_rcnn_acfpn_R50", {}),
+        ("finetune/mask_rcnn_timm", {}),
+    ],
+)
+def test_keypoints_and_timms_networks_export_to_openvino(name, pairs, coco, tmp_path):
+    checkpoint, file = checkpoint_of(name, tmp_path, pairs), tmp_path / "m.xml"
+    export_onnx(checkpoint, file)
+    expected, found = (Predictor.from_checkpoint(x)(coco.image(1)) for x in (checkpoint, file))
+    assert found.get_fields().keys() == expected.get_fields().keys() and len(found) > 0
+    torch.testing.assert_close(found.scores[:5], expected.scores[:5], atol=1e-3, rtol=0)
+    if found.has("pred_keypoints"):
+        near = (found.pred_keypoints - expected.pred_keypoints).abs() < 0.1
+        assert near.float().mean() > 0.95
 
 
 def with_torch_export(backbone, images):

@@ -12,6 +12,7 @@ from ..errors import InputError
 from ..modeling.detectors import head_key, is_a
 from ..modeling.runnable import make_runnable
 from ..modeling.timm_network import uses_timm
+from .exported import can_use_gpu
 from .weights import Weights
 
 # Switches of detectron2's main branch that change what a model predicts.
@@ -38,9 +39,25 @@ def adopt(draft: Draft, weights: Weights, typed: Mapping[str, Any], use: Use) ->
     if not weights.is_ours:
         draft.require({head_key(draft.cfg, "NUM_CLASSES"): weights.class_count}, why)
 
-    make_runnable(draft, stored)
+    if weights.exported:
+        _require_as_exported(draft, weights, typed)
+    make_runnable(draft, stored, can_use_gpu(weights.exported) if weights.exported else None)
     _fit_size_to_tile(draft, stored)
     _require_effect(draft, weights, typed, use)
+
+
+def _require_as_exported(draft: Draft, weights: Weights, typed: Mapping[str, Any]) -> None:
+    """All but the threshold, the size and the tiles is fixed in the file's graph."""
+    free = (head_key(draft.cfg, "SCORE_THRESH_TEST"), "MODEL.DEVICE", "MODEL.WEIGHTS")
+    values, stored = draft.values(), weights.settings
+    for key in stored.keys() & values.keys():
+        in_graph = key.startswith(("MODEL.", "TEST.DETECTIONS", "TEST.FIXED", "TEST.AUG."))
+        if in_graph and key not in free and values[key] != stored[key]:
+            if key in typed or (role_of(key).use != Use.TRAINING and draft.is_chosen(key)):
+                raise InputError(
+                    f"{key} {values[key]} would have no effect on {weights.source}, which was "
+                    f"exported with {stored[key]}. Give the checkpoint instead."
+                )
 
 
 def _fit_size_to_tile(draft: Draft, stored: Mapping[str, Any]) -> None:

@@ -69,7 +69,16 @@ def load_for_training(model: nn.Module, weights: Weights, classes: Classes | Non
         logger.info("  The context branch comes in gradually, over SOLVER.WARMUP_ITERS steps.")
 
 
+def require_tensors(weights: Weights) -> None:
+    if weights.exported:
+        raise InputError(
+            f"{weights.source} is an exported model, which can only predict and be scored. Give "
+            "the checkpoint that it was made from."
+        )
+
+
 def _in_models_names(model: nn.Module, weights: Weights) -> dict[str, Tensor]:
+    require_tensors(weights)
     if broken := non_finite(weights.state):
         raise InputError(
             f"{weights.source} has non-finite values (NaN or inf) in {some(broken)}. "

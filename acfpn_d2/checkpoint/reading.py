@@ -4,7 +4,9 @@ import os
 import pickle
 import zipfile
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -14,30 +16,36 @@ from detectron2.utils.file_io import PathManager
 from torch import Tensor
 
 from ..errors import InputError
+from .exported import is_exported, is_for_openvino, read_entries
 from .imagenet import convert_resnet, is_torchvision_resnet
 from .weights import Weights
 
+SHARED = "model.pth"  # what a repository of ours holds
 _HUB = "hf://"
 _HUB_EXAMPLE = "hf://timm/resnet50.tv_in1k"
 
 
 def read_weights(source: str, role: str = "MODEL.WEIGHTS", convert: bool = True) -> Weights:
-    """Read a checkpoint, a detectron2 or Caffe2 ``.pkl``, or a torchvision or timm ResNet.
+    """Read a checkpoint, an exported file, detectron2's ``.pkl``, or an ImageNet ResNet.
 
     Args:
         convert: turn such a ResNet into detectron2's.
     """
     file = _download_from_hub(source) if source.startswith(_HUB) else _local_file(source, role)
     try:
-        content = _read_file(file)
+        content = read_entries(file) if is_exported(file) else _read_file(file)
+    except InputError:
+        raise
     except Exception as error:  # each format's reader fails in its own way
         refused = isinstance(error, pickle.UnpicklingError)
         cause = "it is damaged, or could run code" if refused else first_line(error)
+        other_way = "" if is_exported(file) else ", or save its state_dict alone"
         raise InputError(
-            f"{source} can't be read as weights: {cause}. "
-            "Copy it again if it is damaged, or save its state_dict alone."
+            f"{source} can't be read as weights: {cause}. Copy it again if it is damaged{other_way}."
         ) from None
 
+    if is_exported(file):
+        return replace(Weights.of(source, {}, content), exported=file)
     state, extras = _split(content)
     if not state:
         raise InputError(f"{source} holds no tensors.")
@@ -53,15 +61,24 @@ def _download_from_hub(source: str) -> Path:
     name, _, filename = rest.partition("/")
     if not (owner and name):
         raise InputError(f"MODEL.WEIGHTS is {source}, but must be like {_HUB_EXAMPLE}.")
-    repository = f"{owner}/{name}"
+    download = partial(huggingface_hub.hf_hub_download, f"{owner}/{name}")
+    missing = huggingface_hub.errors.EntryNotFoundError
     try:
-        file = huggingface_hub.hf_hub_download(repository, filename or "model.safetensors")
-        with suppress(huggingface_hub.errors.EntryNotFoundError):
-            huggingface_hub.hf_hub_download(repository, "config.json")  # lands beside the weights
+        try:
+            file = download(filename or "model.safetensors")
+        except missing:
+            if filename:
+                raise
+            file = download(SHARED)
+        with suppress(missing):  # it lands beside the weights
+            beside = (
+                str(PurePosixPath(filename).with_suffix(".bin")) if is_for_openvino(file) else ""
+            )
+            download(beside or "config.json")
     except Exception as error:  # the HTTP client, and so its errors, differ between releases
         raise InputError(
             f"{source} can't be downloaded: {first_line(error)}.\nCheck the name and the "
-            "connection, or fetch model.safetensors elsewhere and give its path as MODEL.WEIGHTS."
+            "connection, or fetch the file elsewhere and give its path as MODEL.WEIGHTS."
         ) from None
     return Path(file)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -56,12 +57,14 @@ class Weights:
         state: the tensors.
         settings: the settings that they are known to belong to, by dotted key.
         extras: the file's other entries.
+        exported: the file, if a runtime must run it. There are no tensors then.
     """
 
     source: str
     state: dict[str, Tensor]
     settings: dict[str, Any] = field(default_factory=dict)
     extras: dict[str, Any] = field(default_factory=dict)
+    exported: Path | None = None
 
     @classmethod
     def of(cls, source: str, state: dict[str, Tensor], extras: dict[str, Any]) -> "Weights":

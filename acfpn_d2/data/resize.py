@@ -1,5 +1,7 @@
 """The size at which a model sees an image, in evaluation, prediction and an exported graph."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from detectron2.config import CfgNode
@@ -35,24 +37,26 @@ def unusual_shrinking(cfg: CfgNode, width: int, height: int) -> str | None:
     )
 
 
+def size_within(own: Tensor, short: Tensor, long: Tensor) -> Tensor:
+    """An image's height and width to the model's, on tensors so that it can be traced."""
+    sides = own.double()
+    sides = torch.where(own == own.min(), short, sides * (short / sides.min()))
+    sides = sides * torch.minimum(long / sides.max(), torch.ones_like(long))
+    return torch.maximum((sides + 0.5).long(), torch.ones_like(own))  # no side shrinks to nothing
+
+
+def resized_within(own: Sequence[int], short: int, long: int) -> transforms.Transform:
+    limits = torch.tensor([short, long], dtype=torch.float64)
+    size = size_within(torch.tensor(own), *limits).tolist() if short else own
+    check_input_size(*size)
+    return transforms.ResizeTransform(*own, *size)
+
+
 class InferenceResize(transforms.Augmentation):
-    """detectron2's ``ResizeShortestEdge`` at the test size, on tensors so that it can be traced."""
+    """detectron2's ``ResizeShortestEdge`` at the test size."""
 
     def __init__(self, cfg: CfgNode) -> None:
         self.short, self.long = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
 
-    def size(self, own: Tensor) -> Tensor:
-        """An image's height and width to the model's. No side shrinks to nothing."""
-        if not self.short:
-            return own
-        short, long = (torch.tensor(side, dtype=torch.float64) for side in (self.short, self.long))
-        sides = own.double()
-        sides = torch.where(own == own.min(), short, sides * (short / sides.min()))
-        sides = sides * torch.minimum(long / sides.max(), torch.ones_like(long))
-        return torch.maximum((sides + 0.5).long(), torch.ones_like(own))
-
     def get_transform(self, image: np.ndarray) -> transforms.Transform:
-        own = image.shape[:2]
-        size = self.size(torch.tensor(own)).tolist()
-        check_input_size(*size)
-        return transforms.ResizeTransform(*own, *size)
+        return resized_within(image.shape[:2], self.short, self.long)

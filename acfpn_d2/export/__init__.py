@@ -1,3 +1,3 @@
-"""A whole detector as one ONNX file, checked against torch before it is kept."""
+"""A trained detector as a file for a runtime, or as a checkpoint to share."""
 
-from .onnx_file import export_onnx
+from .command import export_onnx, share_checkpoint

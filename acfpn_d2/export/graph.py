@@ -10,59 +10,92 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from detectron2.config import CfgNode
+from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from detectron2.modeling import RetinaNet
 from detectron2.modeling.poolers import ROIPooler, assign_boxes_to_levels
 from detectron2.structures import Boxes, ImageList, Instances
 from PIL import Image
 from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from ..data.resize import InferenceResize
+from ..data.resize import size_within
 from ..modeling.detectors import set_threshold
+from ..modeling.fast.layers import FoldedConv2d
 from ..modeling.growing_limits import growing_limits
 from ..modeling.panet import AllLevelPooler
 
 _INT64 = 7  # ONNX's code for that type
+_MOST_FOR_TENSORRT = 3839  # of its TopK
 
 
 class DetectorGraph(nn.Module):
-    """An image (H, W, 3) in BGR uint8 and a threshold, to the tensors of ``output_names``."""
+    """An image (H, W, 3) in BGR uint8, a threshold and the size's limits, to detections.
 
-    def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
+    Args:
+        for_tensorrt: the image comes resized, and no limit grows beyond what TensorRT can sort.
+
+    Attributes:
+        results, maps: the names of its outputs. The maps are for the comparison with torch.
+    """
+
+    def __init__(self, cfg: CfgNode, model: nn.Module, for_tensorrt: bool = False) -> None:
         super().__init__()
         self.model: Any = copy.deepcopy(model)
-        for module in self.model.modules():
+        for module in list(self.model.modules()):
             module.__class__ = _TRACEABLE.get(type(module), type(module))
+            _fold_norm(module)
         self.rgb = cfg.INPUT.FORMAT == "RGB"
-        self.fixed_limits = cfg.TEST.FIXED_LIMITS
-        self.resize = InferenceResize(cfg)
-        self.results = ["boxes", "scores", "classes"] + (["masks"] if cfg.MODEL.MASK_ON else [])
-        self.output_names = [*self.results, "resized", *cast(Any, model).backbone.output_shape()]
+        self.limits = cfg.TEST.FIXED_LIMITS, _MOST_FOR_TENSORRT if for_tensorrt else None
+        self.resizes = bool(cfg.INPUT.MIN_SIZE_TEST) and not for_tensorrt
+        self.results = ["boxes", "scores", "classes"] + ["masks"] * cfg.MODEL.MASK_ON
+        self.results += ["keypoints", "keypoint_heatmaps"] * cfg.MODEL.KEYPOINT_ON
+        self.maps = [*cast(Any, model).backbone.output_shape()] + ["resized"] * self.resizes
 
-    def forward(self, image: Tensor, threshold: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, image: Tensor, threshold: Tensor, *limits: Tensor) -> tuple[Tensor, ...]:
         model, own_size = self.model, _size(image.shape[:2])
         set_threshold(model, threshold)
-        size = self.resize.size(own_size)
-        resized = _Resize.apply(image.permute(2, 0, 1)[None], size)
-        pixels = (resized.flip(1) if self.rgb else resized).float()
-        pixels = (pixels - model.pixel_mean) / model.pixel_std
+        if self.resizes:
+            size = size_within(own_size, *limits[0].double().unbind())
+            resized = _Resize.apply(image.permute(2, 0, 1)[None], size)
+            pixels = resized.float()
+        else:  # TensorRT has no uint8 but for the input
+            size, pixels = own_size, image.float().permute(2, 0, 1)[None]
+        pixels = ((pixels.flip(1) if self.rgb else pixels) - model.pixel_mean) / model.pixel_std
         unit = model.backbone.size_divisibility
         below, right = (unit - size % unit) % unit
         images = ImageList(F.pad(pixels, (0, right, 0, below)), [size.float()])
 
         levels = model.backbone(images.tensor)
-        with growing_limits(model, self.fixed_limits):
+        with growing_limits(model, *self.limits):
             detect = _retinanet if isinstance(model, RetinaNet) else _rcnn
             boxes, scores, classes = detect(model, images, levels)
-        results = [scores, classes]
-        if "masks" in self.results:
-            results.append(_masks(model.roi_heads, levels, boxes, classes))
 
         # As detector_postprocess does.
-        corner = own_size.flip(0).repeat(2)
-        boxes = boxes * (corner.double() / size.flip(0).repeat(2).double()).float()
-        boxes = torch.minimum(boxes.clamp(min=0), corner.float())
-        keep = Boxes(boxes).nonempty().nonzero()[:, 0]
-        return *(x.index_select(0, keep) for x in (boxes, *results)), resized, *levels.values()
+        corner, own_boxes = own_size.flip(0).repeat(2), boxes
+        if self.resizes:
+            own_boxes = boxes * (corner.double() / size.flip(0).repeat(2).double()).float()
+        own_boxes = torch.minimum(own_boxes.clamp(min=0), corner.float())
+        results = [own_boxes, scores, classes]
+        if "masks" in self.results:
+            results.append(_masks(model.roi_heads, levels, boxes, classes))
+        if "keypoints" in self.results:
+            results += _keypoints(model.roi_heads, levels, boxes, own_boxes)
+        keep = Boxes(own_boxes).nonempty().nonzero()[:, 0]
+        maps = [*levels.values(), *([resized] if self.resizes else [])]
+        return *(x.index_select(0, keep) for x in results), *maps
+
+
+def _fold_norm(conv: Any) -> None:
+    """Here, as the exporter's time grows with the square of the operators that it is given."""
+    norm = getattr(conv, "norm", None)
+    if type(conv) in (Conv2d, FoldedConv2d) and isinstance(
+        norm, FrozenBatchNorm2d | nn.BatchNorm2d
+    ):
+        statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        conv.weight, conv.bias = fuse_conv_bn_weights(
+            conv.weight, conv.bias, *cast(Any, statistics)
+        )
+        conv.norm = None
 
 
 def _size(shape: Any) -> Tensor:
@@ -93,10 +126,27 @@ def _retinanet(model: Any, images: ImageList, levels: dict[str, Tensor]) -> tupl
     return _fields(found)
 
 
+def _with_spare(boxes: Tensor) -> list[Boxes]:
+    """Runtimes fail on an empty batch."""
+    return [Boxes(torch.cat([boxes, torch.tensor([[0.0, 0, 1, 1]])]))]
+
+
+def _keypoints(heads: Any, levels: dict[str, Tensor], boxes: Tensor, own: Tensor) -> list[Tensor]:
+    """Each heat map's best cell within the ``own`` boxes, with its share of the map. And the maps."""
+    features = [levels[name] for name in heads.keypoint_in_features]
+    maps = heads.keypoint_head.layers(heads.keypoint_pooler(features, _with_spare(boxes)))
+    side = int(maps.shape[3])
+    scores, cells = (x[:-1] for x in maps.flatten(2).softmax(dim=2).max(dim=2))
+    rows = (cells.float() / side).floor()
+    places = (torch.stack([cells.float() - rows * side, rows], dim=2) + 0.5) / side
+    points = own[:, None, :2] + places * (own[:, None, 2:] - own[:, None, :2])
+    return [torch.cat([points, scores[..., None]], dim=2), maps[:-1]]
+
+
 def _masks(heads: Any, levels: dict[str, Tensor], boxes: Tensor, classes: Tensor) -> Tensor:
-    # A spare box, as runtimes fail on an empty batch.
-    padded = Boxes(torch.cat([boxes, torch.tensor([[0.0, 0, 1, 1]])]))
-    pooled = heads.mask_pooler([levels[name] for name in heads.mask_in_features], [padded])
+    pooled = heads.mask_pooler(
+        [levels[name] for name in heads.mask_in_features], _with_spare(boxes)
+    )
     logits, count = heads.mask_head.layers(pooled), heads.mask_head.predictor.out_channels
     rows = torch.arange(boxes.shape[0]) * count + (classes if count > 1 else 0)
     return logits.flatten(0, 1).index_select(0, rows).sigmoid()

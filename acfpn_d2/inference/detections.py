@@ -14,6 +14,7 @@ from detectron2.utils.memory import retry_if_cuda_oom
 from torch import Tensor, nn
 
 from ..data.masks import patch_as_rle
+from .runtimes import ExportedDetector
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Detections:
             found, _ = model.inference(samples, do_postprocess=False)
         elif isinstance(model, GeneralizedRCNN):
             found = model.inference(samples, do_postprocess=False)
+        elif isinstance(model, ExportedDetector):
+            found = model.inference(samples)
         else:
             found = [output["instances"] for output in model(samples)]
         return list(map(cls._at_own_size, found, samples))

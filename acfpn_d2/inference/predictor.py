@@ -33,6 +33,7 @@ from ..modeling.attention_maps import attention_maps
 from ..modeling.detectors import head_key, head_setting
 from ..modeling.growing_limits import growing_limits
 from .detections import Detections
+from .runtimes import ExportedDetector
 from .tiles import detect_in_tiles
 
 logger = logging.getLogger(__name__)
@@ -78,6 +79,7 @@ class Predictor:
     ) -> "Predictor":
         """
         Args:
+            path: a checkpoint, or a file that ``acfpn export`` wrote.
             threshold: the lowest score to keep. By default, that of the run's evaluation.
                 "best": that of the best F1 in its validation, or 0.5, unless ``settings`` have one.
             tile: the side of the tiles, in an image's pixels, or 0. By default, as it was trained.
@@ -101,8 +103,10 @@ class Predictor:
             draft.put_typed({key: threshold})
         if not 0 <= (lowest := head_setting(draft.cfg, "SCORE_THRESH_TEST")) <= 1:
             raise InputError(f"The threshold is {lowest}, but must be from 0 to 1.")
-        model = build_model(draft.cfg)
-        load_exactly(model, weights)
+        if weights.exported:
+            model: nn.Module = ExportedDetector(draft.cfg, weights.exported)
+        else:
+            load_exactly(model := build_model(draft.cfg), weights)
         return cls(draft.cfg, model, _classes(draft.cfg, weights))
 
     @overload
@@ -177,11 +181,15 @@ class Predictor:
         """The same for two predictors of the same weights and settings, on any device."""
         settings = {k: v for k, v in flatten(self.cfg).items() if role_of(k) is not MACHINE}
         checksum = zlib.crc32(repr(sorted(settings.items())).encode())
+        if isinstance(self.model, ExportedDetector):
+            checksum = zlib.crc32(self.model.digest(), checksum)
         for weight in self.model.parameters():
             checksum = zlib.crc32(weight.detach().cpu().numpy(), checksum)
         return f"{checksum:08x}"
 
     def require_context(self) -> ACFPN:
+        if isinstance(self.model, ExportedDetector):
+            raise InputError("An exported model can't show its attention. Give its checkpoint.")
         if not isinstance(backbone := self.model.backbone, ACFPN):
             raise InputError(
                 f"The checkpoint's backbone, {self.cfg.MODEL.BACKBONE.NAME}, has no context module "
@@ -203,6 +211,9 @@ class Predictor:
 
 
 def _best_threshold(weights: Weights) -> float:
+    if weights.exported:
+        logger.info(f"Threshold {weights.threshold}: as {weights.source} was exported")
+        return weights.extras["threshold"]
     if weights.threshold:
         logger.info(
             f"Threshold {weights.threshold}: the best in the validation of {weights.source}"

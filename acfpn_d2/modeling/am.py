@@ -41,7 +41,8 @@ class AttentionGate(Switched):
 
 def _unit(x: Tensor) -> Tensor:
     wide = x.to(torch.promote_types(x.dtype, torch.float32))  # the squares overflow fp16
-    return (wide * (wide.square().sum(1, keepdim=True) + LEAST_LENGTH**2).rsqrt()).to(x.dtype)
+    # Not rsqrt, which OpenVINO 2026 fuses into the sum wrongly.
+    return (wide / (wide.square().sum(1, keepdim=True) + LEAST_LENGTH**2).sqrt()).to(x.dtype)
 
 
 class AttentionGuidedModule(nn.Module):

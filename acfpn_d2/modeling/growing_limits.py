@@ -24,21 +24,24 @@ _LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
 
 
 @contextmanager
-def growing_limits(model: nn.Module, fixed: Collection[str]) -> Iterator[None]:
+def growing_limits(
+    model: nn.Module, fixed: Collection[str], most: int | None = None
+) -> Iterator[None]:
     """In here, an image with more objects than the limits allow for gets higher ones.
 
     The objects are counted from the dense head's scores, so one pass serves and can be traced.
 
     Args:
         fixed: the keys of the limits that stay.
+        most: what no limit exceeds.
     """
     # One call at a time, as the limits are the model's own attributes.
-    with _LOCKS.setdefault(model, threading.RLock()), _growing(model, fixed):
+    with _LOCKS.setdefault(model, threading.RLock()), _growing(model, fixed, most):
         yield
 
 
 @contextmanager
-def _growing(model: nn.Module, fixed: Collection[str]) -> Iterator[None]:
+def _growing(model: nn.Module, fixed: Collection[str], most: int | None) -> Iterator[None]:
     head, limits = _limits(model)
     growing = [
         (key, holder, name, holder[name]) for key, holder, name in limits if key not in fixed
@@ -54,7 +57,7 @@ def _growing(model: nn.Module, fixed: Collection[str]) -> Iterator[None]:
         objects = _peaks(output[0])
         objects = objects * (objects > usual)
         for key, holder, name, least in growing:
-            limit = (objects * ROOM[key]).clamp(min=least)
+            limit = (objects * ROOM[key]).clamp(least, most)
             holder[name] = limit if torch.jit.is_tracing() else int(limit)
 
     try:

@@ -23,11 +23,15 @@ LONG_OVER_SHORT = 1333 / 800  # detectron2's two limits
 _LEAST_TILE = 32  # pixels: a cell of P5
 
 
-def make_runnable(draft: Draft, stored: Mapping[str, Any]) -> None:
-    """``stored`` has the settings of the run that is scored or resumed, if there is one."""
+def make_runnable(draft: Draft, stored: Mapping[str, Any], has_gpu: bool | None = None) -> None:
+    """
+    Args:
+        stored: the settings of the run that is scored or resumed, if there is one.
+        has_gpu: whether another runtime than torch, which is to run the model, can use one.
+    """
     require_registered(draft.cfg)
     Methods.parse(draft.cfg.MODEL.SPEED_UPS)
-    _choose_device(draft)
+    _choose_device(draft, has_gpu)
     for phase in ("TRAIN", "TEST"):
         _lift_long_side(draft, f"INPUT.MIN_SIZE_{phase}", f"INPUT.MAX_SIZE_{phase}", stored)
     _note_chosen_limits(draft, stored)
@@ -35,7 +39,7 @@ def make_runnable(draft: Draft, stored: Mapping[str, Any]) -> None:
     check_tiles(draft.cfg)
 
 
-def _choose_device(draft: Draft) -> None:
+def _choose_device(draft: Draft, has_gpu: bool | None) -> None:
     model, gpus = draft.cfg.MODEL, torch.cuda.device_count()
     try:
         device = torch.device(model.DEVICE)
@@ -43,7 +47,12 @@ def _choose_device(draft: Draft) -> None:
         raise InputError(
             f"MODEL.DEVICE is {model.DEVICE!r}, but must be like cpu or cuda:0."
         ) from None
-    if device.type == "cuda" and not torch.cuda.is_available():
+    if has_gpu is not None:
+        if device.type != "cpu" and not (has_gpu and device.type == "cuda"):
+            draft.require(
+                {"MODEL.DEVICE": "cpu"}, "The runtime has no GPU, so this runs on the CPU"
+            )
+    elif device.type == "cuda" and not torch.cuda.is_available():
         draft.require({"MODEL.DEVICE": "cpu"}, "No GPU was found, so this runs on the CPU")
     elif device.type == "cuda" and (device.index or 0) >= gpus:
         raise InputError(f"MODEL.DEVICE is {device}, but there are {gpus} GPUs.")

@@ -16,7 +16,7 @@ from ..errors import InputError
 from ..evaluation.evaluator import collecting_outcomes, main_score
 from ..signals import StopRequest
 from .run_folder import BEST, CONFIG, FINAL
-from .scores import ScoreKeeper, scoring_settings, threshold_entry
+from .scores import ScoreKeeper, scoring_settings, validation_entries
 
 logger = logging.getLogger(__name__)
 
@@ -100,13 +100,13 @@ class EvaluateAndKeepBest(hooks.EvalHook):
             if self._best is None:
                 self._best = self._earlier_best()
             trainer.results = self._keeper.score(trainer.model, saved, step + 1, name == FINAL)
-        threshold = threshold_entry(trainer.cfg, self._keeper.outcomes)
-        if threshold["threshold"]:  # the checkpoint was saved first, in case the scoring failed
-            trainer.checkpointer.folder.amend(name, threshold)
+        entries = validation_entries(trainer.cfg, self._keeper.outcomes)
+        if entries:  # the checkpoint was saved first, in case the scoring failed
+            trainer.checkpointer.folder.amend(name, entries)
         if trainer.results and (score := main_score(trainer.cfg, trainer.results)) > self._best:
             self._best = score
             trainer.checkpointer.save(
-                BEST, iteration=step, score=score, scored_on=self._yardstick(), **threshold
+                BEST, iteration=step, score=score, scored_on=self._yardstick(), **entries
             )
         if name == FINAL:
             with self.stop.at_once():
@@ -132,8 +132,8 @@ class EvaluateAndKeepBest(hooks.EvalHook):
         with collecting_outcomes() as outcomes:
             score = self._score_again(stale)
         if best is not None:
-            threshold = threshold_entry(self.trainer.cfg, outcomes)
-            folder.amend(BEST, {"score": score, "scored_on": self._yardstick(), **threshold})
+            entries = validation_entries(self.trainer.cfg, outcomes)
+            folder.amend(BEST, {"score": score, "scored_on": self._yardstick(), **entries})
         return score
 
     def _score_again(self, weights: Weights) -> float:

@@ -10,6 +10,7 @@ from detectron2.config import CfgNode
 
 from ..checkpoint import Weights
 from ..checkpoint.adoption import adopt
+from ..checkpoint.fitting import require_tensors
 from ..checkpoint.timm_weights import NETWORK, require_own_keys, starting_weights
 from ..config import Draft, Origin, roles
 from ..data import splits
@@ -120,6 +121,7 @@ def _plan_training(draft: Draft, request: Request) -> Plan:
     if weights is None and cfg.MODEL.WEIGHTS:
         weights = starting_weights(draft)
     if weights:
+        require_tensors(weights)
         draft.require(roles.having(weights.settings, roles.CONVENTION), "The weights need")
         if uses_timm(cfg) and (network := weights.settings.get(NETWORK)):
             draft.suggest({NETWORK: network}, "The weights need", up_to=Origin.SHIPPED)
@@ -168,7 +170,8 @@ def _plan_scoring(draft: Draft, request: Request) -> Plan:
     if unnamed:
         _name_classes(draft, weights)
     weights = _without_unlabelled_heads(draft, weights)
-    defaults.fit_limits(draft, cfg.DATASETS.TEST)
+    if not weights.exported:
+        defaults.fit_limits(draft, cfg.DATASETS.TEST)
     classes = model_classes(cfg)
     return Plan(cfg, classes, _checked_datasets(cfg, cfg.DATASETS.TEST, classes), weights)
 

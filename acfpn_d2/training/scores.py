@@ -102,10 +102,13 @@ def scoring_settings(cfg: CfgNode) -> dict[str, Any]:
     return roles.having(flatten(cfg), roles.TEST_TIME, roles.METRIC, roles.PRECISION)
 
 
-def threshold_entry(cfg: CfgNode, outcomes: Mapping[str, Outcome]) -> dict[str, float | None]:
-    """For a checkpoint: its best threshold on the first test set."""
-    outcome = outcomes.get(cfg.DATASETS.TEST[0])
-    return {"threshold": best_threshold(outcome) if outcome else None}
+def validation_entries(cfg: CfgNode, outcomes: Mapping[str, Outcome]) -> dict[str, Any]:
+    """For a checkpoint: its best threshold and its scores, on the first test set."""
+    if (outcome := outcomes.get(cfg.DATASETS.TEST[0])) is None:
+        return {}
+    tasks = {task: {k: float(v) for k, v in own.items()} for task, own in outcome.results.items()}
+    scores = {"images": len(outcome.images), "tasks": tasks}
+    return {"threshold": best_threshold(outcome), "scores": scores}
 
 
 def set_aside(folder: Path) -> None:

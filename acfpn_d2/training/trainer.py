@@ -42,6 +42,7 @@ from ..data.tile_samples import TileLoader
 from ..data.tiling import tile_side
 from ..errors import InputError
 from ..evaluation.evaluator import Evaluator, InTiles, WithSmallMasks, results_dir, results_table
+from ..inference.runtimes import ExportedDetector
 from ..logs import log_to_console_by_default
 from ..modeling.acfpn import ACFPN
 from ..modeling.detectors import ACFPNRCNN
@@ -289,6 +290,8 @@ class Trainer(DefaultTrainer):
     @classmethod
     def trained_model(cls, cfg: CfgNode, weights: Weights) -> nn.Module:
         logger.info(f"Evaluating {weights.source}")
+        if weights.exported:
+            return ExportedDetector(cfg, weights.exported)
         model = cls.build_model(cfg)
         load_exactly(model, weights)
         return model
@@ -325,7 +328,7 @@ class Trainer(DefaultTrainer):
         all_ours = all(type(one) is Evaluator for one in evaluators)
         if tile_side(cfg):
             model = InTiles(detector, cfg, small_masks=all_ours)
-        elif all_ours and type(detector) in (ACFPNRCNN, GeneralizedRCNN):
+        elif all_ours and type(detector) in (ACFPNRCNN, GeneralizedRCNN, ExportedDetector):
             model = WithSmallMasks(detector)
         has_benchmark = any(map(is_benchmark, cfg.DATASETS.TEST))
         with growing_limits(

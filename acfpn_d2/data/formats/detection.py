@@ -84,6 +84,12 @@ def find_parts(path: Path, kind: str = "", attribute: str = "") -> Parts:
     return {split: [partial(read, file=file)] for split, (file,) in splits.items()}
 
 
+def has_labels(folder: Path) -> bool:
+    files = list(walk_files(str(folder), _refuse_unreadable))
+    beside = yolo.label_folder(str(folder))
+    return bool(_label_files(files)) or (beside != str(folder) and has_labels(Path(beside)))
+
+
 def _refuse_unreadable(error: OSError) -> None:
     raise InputError(f"{error.filename} can't be read: {error.strerror}.")
 
