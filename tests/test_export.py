@@ -96,15 +96,9 @@ def test_what_cannot_be_exported_is_refused(tmp_path, capsys):
     assert "exists" in refusal(capsys, args, main)
 
 
-@pytest.mark.parametrize(
-    ("name", "pairs"),
-    [
-        ("keypoint_rcnn_acfpn_R50", {}),
-        ("finetune/mask_rcnn_timm", {}),
-    ],
-)
-def test_keypoints_and_timms_networks_export_to_openvino(name, pairs, coco, tmp_path):
-    checkpoint, file = checkpoint_of(name, tmp_path, pairs), tmp_path / "m.xml"
+@pytest.mark.parametrize("name", ["keypoint_rcnn_acfpn_R50", "finetune/mask_rcnn_timm"])
+def test_keypoints_and_timms_networks_export_to_openvino(name, coco, tmp_path):
+    checkpoint, file = checkpoint_of(name, tmp_path), tmp_path / "m.xml"
     export_onnx(checkpoint, file)
     expected, found = (Predictor.from_checkpoint(x)(coco.image(1)) for x in (checkpoint, file))
     assert found.get_fields().keys() == expected.get_fields().keys() and len(found) > 0

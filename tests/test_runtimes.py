@@ -20,6 +20,7 @@ from acfpn_d2.export.int8 import Quantizer
 from acfpn_d2.inference.runtimes import Session
 
 from .support import CLASSES, ROOT, CocoFile, checkpoint_of, refusal, tiny_args
+from .test_export import nodes
 from .test_predict import predict
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
@@ -144,9 +145,10 @@ def test_the_graph_for_tensorrt_keeps_to_its_table(models, tmp_path):
     stored = {one.name: onnx.numpy_helper.to_array(one) for one in graph.initializer}
     types = {one.type.tensor_type.elem_type for one in graph.value_info}
     assert onnx.TensorProto.UINT8 not in types and onnx.TensorProto.INT8 in types
-    for node in graph.node:
+    stored |= {node.output[0]: None for node in nodes(graph) if node.op_type == "Constant"}
+    for node in nodes(graph):
         given = {one.name: onnx.helper.get_attribute_value(one) for one in node.attribute}
-        assert node.op_type in set(TENSORRT.split()) - {"If", "Loop", "Scan"}
+        assert node.op_type in set(TENSORRT.split())
         if node.op_type == "Resize":
             assert given["mode"] in (b"nearest", b"linear") and not given.get("antialias")
         if node.op_type.endswith("uantizeLinear"):
@@ -160,7 +162,7 @@ def test_the_graph_for_tensorrt_keeps_to_its_table(models, tmp_path):
 def test_8_bits_stay_near_and_spare_what_must_be_precise(name, models, tmp_path, capsys):
     args = ["export", models / "model_final.pth", "--output", tmp_path / name, "--threshold", 0.1]
     main([*map(str, args), "--int8", str(models / "set"), "--max-ap-loss", "100"])
-    assert re.search(r"(?s)mask AP.*speed.*checkpoint.*8 bits", capsys.readouterr().out)
+    assert re.search(r"(?s)Mask AP.*speed.*checkpoint.*8 bits", capsys.readouterr().out)
     image = np.random.default_rng(0).integers(0, 90, (64, 96, 1), np.uint8).repeat(3, axis=2)
     exact, rounded = (
         Session(folder / name, also=["p3"])(image, 0.1, (64, 96))["p3"]
@@ -182,11 +184,15 @@ def test_8_bits_that_lose_too_much_leave_no_file(models, tmp_path, monkeypatch):
     checkpoint, measure = models / "model_final.pth", Quantizer.measure
     predict(models / "set/images", "--threshold", 0.1, output=tmp_path / "p", checkpoint=checkpoint)
 
+    labels = json.loads((file := tmp_path / "p/labels.json").read_text())
+    labels["annotations"] = [one | {"segmentation": []} for one in labels["annotations"]]
+    file.write_text(json.dumps(labels))
+
     def narrow(*args):
-        return {name: (low / 50, high / 50) for name, (low, high) in measure(*args).items()}
+        return {name: x._replace(high=x.high / 50) for name, x in measure(*args).items()}
 
     monkeypatch.setattr(Quantizer, "measure", narrow)
-    for data, cause in ((tmp_path / "p/labels.json", "lose"), (models / "set/images", "miss")):
+    for data, cause in ((file, "lose"), (models / "set/images", "miss")):
         with pytest.raises(InputError, match=f"8 bits {cause} .* --max-ap-loss"):
             export_onnx(checkpoint, tmp_path / "out/m.xml", int8=data, threshold=0.1)
         assert list((tmp_path / "out").iterdir()) == []

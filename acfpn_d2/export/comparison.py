@@ -16,7 +16,7 @@ from ..data.resize import resized_within
 from ..data.samples import as_tensor
 from ..errors import InputError
 from ..inference import Detections, Predictor
-from ..inference.runtimes import Session, as_graph_input
+from ..inference.runtimes import RESIZED, Session, as_graph_input
 from ..modeling.detectors import set_threshold
 
 logger = logging.getLogger(__name__)
@@ -73,14 +73,14 @@ def _compare_on(
     highest: float,
 ) -> None:
     is_rgb, image = predictor.cfg.INPUT.FORMAT == "RGB", _resized(predictor, photo, limits)
-    pixels = np.asarray(photo)[..., ::-1] if "resized" in maps else as_graph_input(image, is_rgb)
+    pixels = np.asarray(photo)[..., ::-1] if RESIZED in maps else as_graph_input(image, is_rgb)
     for threshold in _falling(highest):
         if len((actual := session(pixels, threshold, limits))["scores"]) >= _ENOUGH_DETECTIONS:
             break
-    if "resized" in maps:
+    if RESIZED in maps:
         # The two resizes round a few pixels apart. torch gets the graph's, so that the rest of the
         # comparison can be strict.
-        theirs = actual["resized"][0].flip(0) if is_rgb else actual["resized"][0]
+        theirs = actual[RESIZED][0].flip(0) if is_rgb else actual[RESIZED][0]
         if image.shape != theirs.shape or (image.int() - theirs).abs().max() > _PIXEL_ERROR:
             raise InputError(f"{_REFUSAL} They resize {photo.width}x{photo.height} differently.")
         image = theirs
@@ -88,6 +88,7 @@ def _compare_on(
     errors = [
         (actual[name] - x).norm() / x.norm() if actual[name].shape == x.shape else torch.inf
         for name, x in levels.items()
+        if name in maps
     ]
     error = torch.tensor(errors).max().item()
     matched, count = _matches(actual, expected), max(len(expected), len(actual["scores"]))

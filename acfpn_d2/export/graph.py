@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from ..data.resize import size_within
+from ..inference.runtimes import RESIZED
 from ..modeling.detectors import set_threshold
 from ..modeling.fast.layers import FoldedConv2d
 from ..modeling.growing_limits import growing_limits
@@ -49,7 +50,7 @@ class DetectorGraph(nn.Module):
         self.resizes = bool(cfg.INPUT.MIN_SIZE_TEST) and not for_tensorrt
         self.results = ["boxes", "scores", "classes"] + ["masks"] * cfg.MODEL.MASK_ON
         self.results += ["keypoints", "keypoint_heatmaps"] * cfg.MODEL.KEYPOINT_ON
-        self.maps = [*cast(Any, model).backbone.output_shape()] + ["resized"] * self.resizes
+        self.maps = [*cast(Any, model).backbone.output_shape()] + [RESIZED] * self.resizes
 
     def forward(self, image: Tensor, threshold: Tensor, *limits: Tensor) -> tuple[Tensor, ...]:
         model, own_size = self.model, _size(image.shape[:2])

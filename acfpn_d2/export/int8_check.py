@@ -132,6 +132,8 @@ class Int8Check:
     def _run(self, model: Predictor) -> tuple[list[Detections], float]:
         """Each image's detections, and the median of their times."""
         found, times = [], []
+        if len(self.records) < 3:  # or the first call, which is slow, would be the median
+            model.coco_results(self.records[0]["file_name"])
         for record in progress_bar(self.records, desc="Checking"):
             photo = as_photo(record["file_name"], model.cfg.INPUT.KEEP_CONTRAST)
             start = perf_counter()

@@ -38,25 +38,25 @@ def write_for_runtime(
     _require_exportable(predictor)
     photo = scene(np.random.default_rng(0))[0] if image is None else as_photo(image)
 
-    given, graph = (
-        predictor.cfg.INPUT,
-        DetectorGraph(predictor.cfg, predictor.model, tensorrt).eval(),
-    )
+    given = predictor.cfg.INPUT
+    graph = DetectorGraph(predictor.cfg, predictor.model, tensorrt).eval()
     settings = {THRESHOLD: np.array(predictor.threshold, np.float32)}
     if graph.resizes:
         settings[SIZE_LIMITS] = np.array([given.MIN_SIZE_TEST, given.MAX_SIZE_TEST])
     example = example_inputs(predictor, photo, graph.resizes)
     model = trace(graph, example, settings)
+    # A level that no head reads is gone.
+    maps = [name for node in model.graph.node for name in node.output if name in graph.maps]
     onnx.helper.set_model_props(model, _metadata(predictor, weights, graph.resizes))
 
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as folder:
         _save(model, draft := Path(folder, output.name))
-        compare(draft, predictor, photo, graph.maps, example[1].item())
+        compare(draft, predictor, photo, maps, example[1].item())
         if int8:
-            from .int8 import Quantizer
+            from .int8 import Quantizer, Target  # it imports onnx, which is an extra
 
-            runtime = "openvino" if is_for_openvino(output) else "onnxruntime"
+            runtime: Target = "openvino" if is_for_openvino(output) else "onnxruntime"
             quantizer = Quantizer(model, "tensorrt" if tensorrt else runtime)
             quantizer.apply(quantizer.measure(int8.calibration_inputs(), Path(folder)))
             _save(model, draft)
@@ -76,7 +76,9 @@ def _save(model: Any, path: Path) -> None:
     for node in converted.get_ops():
         # It takes note of antialiasing, but does it only in Pillow's modes.
         if node.get_type_name() == "Interpolate" and (own := node.get_attributes())["antialias"]:
-            node.set_attribute("mode", "bicubic_pillow" if "cubic" in own["mode"] else "bilinear_pillow")
+            node.set_attribute(
+                "mode", "bicubic_pillow" if "cubic" in own["mode"] else "bilinear_pillow"
+            )
     for entry in model.metadata_props:
         converted.set_rt_info(entry.value, [entry.key])
     try:

@@ -19,13 +19,15 @@ from ..modeling.detectors import head_setting
 
 # Constants in the file, so that it takes the image alone. Here they are inputs again.
 THRESHOLD, SIZE_LIMITS = SETTINGS = "threshold", "size_limits"
+RESIZED = "resized"  # the image, in a graph that resizes it
 
 
 class Session:
     """An exported file, ready to run.
 
     Args:
-        also: further tensors of the graph to give, by name.
+        also: further tensors of the graph to give, by name. Unless ``RESIZED`` is among them, each
+            image must come at its final size.
     """
 
     def __init__(self, path: Path, device: str = "cpu", also: Sequence[str] = ()) -> None:
@@ -75,9 +77,12 @@ def _open_onnx(path: Path, device: torch.device, also: Sequence[str]) -> tuple[l
 def _open_openvino(path: Path, _: torch.device, also: Sequence[str]) -> tuple[list[str], Any]:
     openvino = import_openvino()
     model = (core := openvino.Core()).read_model(path)
-    for constant in model.get_ops():
-        if (name := constant.get_friendly_name()) in SETTINGS:
-            stored = constant.output(0)
+    for node in model.get_ops():
+        is_resize = node.get_type_name() == "Interpolate" and RESIZED in node.output(0).get_names()
+        if is_resize and RESIZED not in also:
+            node.output(0).replace(node.input_value(0))  # it takes as long for an equal size
+        elif (name := node.get_friendly_name()) in SETTINGS:
+            stored = node.output(0)
             given = openvino.op.Parameter(stored.get_element_type(), stored.get_partial_shape())
             stored.replace(given.output(0))
             given.output(0).set_names({name})
@@ -89,10 +94,8 @@ def _open_openvino(path: Path, _: torch.device, also: Sequence[str]) -> tuple[li
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_CPU_PINNING": False,  # two jobs would share the same cores
     }
-    request, lock = (
-        core.compile_model(model, "CPU", options).create_infer_request(),
-        threading.Lock(),
-    )
+    request = core.compile_model(model, "CPU", options).create_infer_request()
+    lock = threading.Lock()
 
     def run(feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         with lock:

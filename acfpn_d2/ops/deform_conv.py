@@ -45,15 +45,17 @@ def deform_conv3x3(
     Returns:
         (B, C_out, H, W), channels-last.
     """
-    batch, channels, height, width = x.shape
+    batch, _, height, width = x.shape
     if not exporting() and offset.shape != (batch, 2 * TAPS, height, width):
         raise ValueError(f"offset is {tuple(offset.shape)}, not {(batch, 2 * TAPS, height, width)}")
     out_channels = weight.shape[0]
 
-    # A convolution, not a matmul: on CUDA only convolutions use TF32 by default.
-    projection = weight.permute(2, 3, 0, 1).reshape(TAPS * out_channels, channels, 1, 1)
-    projected = channels_last_conv(x, projection)
-    table = projected.permute(0, 2, 3, 1).reshape(-1, out_channels)
+    projection = weight.permute(2, 3, 0, 1).flatten(0, 2)
+    if exporting():  # a runtime would turn the whole table to channels-first and back
+        projected = x.permute(0, 2, 3, 1) @ projection.T
+    else:  # a convolution, not a matmul: on CUDA only convolutions use TF32 by default
+        projected = channels_last_conv(x, projection[..., None, None]).permute(0, 2, 3, 1)
+    table = projected.reshape(-1, out_channels)
 
     # At least fp32: bf16 cannot hold a coordinate such as 83.4, and CUDA's embedding_bag has no
     # bf16 gradient for the rows' weights.
