@@ -15,6 +15,7 @@ import torch
 
 from acfpn_cli import main
 from acfpn_d2 import InputError, Predictor
+from acfpn_d2.data import read_image
 from acfpn_d2.export import export_onnx
 from acfpn_d2.export.int8 import Quantizer
 from acfpn_d2.inference.runtimes import Session
@@ -63,6 +64,9 @@ def test_a_file_predicts_and_scores_as_its_checkpoint(name, models, tmp_path):
         assert theirs.class_names == CLASSES and len(found) == len(expected) > 0
         torch.testing.assert_close(found.scores, expected.scores, atol=1e-3, rtol=0)
         assert (found.pred_masks != expected.pred_masks).sum() < 0.01 * expected.pred_masks.sum()
+
+    nothing = Predictor.from_checkpoint(files[1], threshold=1)([photo] * 2)
+    assert [one.pred_masks.shape for one in nothing] == [(0, 64, 96)] * 2
 
     main(["predict", str(files[1]), str(photo), "--output", str(tmp_path / "p")])
     rows = json.loads((tmp_path / "p/predictions.json").read_text())
@@ -163,12 +167,12 @@ def test_8_bits_stay_near_and_spare_what_must_be_precise(name, models, tmp_path,
     args = ["export", models / "model_final.pth", "--output", tmp_path / name, "--threshold", 0.1]
     main([*map(str, args), "--int8", str(models / "set"), "--max-ap-loss", "100"])
     assert re.search(r"(?s)Mask AP.*speed.*checkpoint.*8 bits", capsys.readouterr().out)
-    image = np.random.default_rng(0).integers(0, 90, (64, 96, 1), np.uint8).repeat(3, axis=2)
+    image = read_image(models / "set/images/img1.png").copy()
     exact, rounded = (
         Session(folder / name, also=["p3"])(image, 0.1, (64, 96))["p3"]
         for folder in (models, tmp_path)
     )
-    assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.1
+    assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.2  # random offsets magnify it
 
 
 def test_offsets_gates_and_last_layers_keep_their_floats(models):

@@ -58,6 +58,8 @@ def compare(
                 sides = math.ceil(zoom * crop.width), math.ceil(zoom * crop.height)
                 crop = crop.resize(sides, Image.Resampling.NEAREST)
             _compare_on(crop, limits, session, predictor, maps, threshold)
+        if len(session(np.asarray(photo.resize((64, 64))), 1.0, (64, 64))["scores"]):
+            raise InputError(f"{_REFUSAL} It finds objects where no score passes the threshold.")
     except (InputError, OSError):
         raise
     except Exception as error:  # the runtimes' errors share no base class

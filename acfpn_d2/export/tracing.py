@@ -41,6 +41,7 @@ def trace(
         model = onnx.load_from_string(buffer.getvalue())
     body = model.graph
     _drop_splits_by_image(body)
+    _drop_branches_for_no_boxes(body)
     _fold_constants(body)
     del body.input[1:], body.output[len(graph.results) :]
     body.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in settings.items())
@@ -54,6 +55,23 @@ def _drop_splits_by_image(graph: Any) -> None:
         if node.op_type == "Split" and len(node.output) == 1:
             node.op_type = "Identity"
             del node.input[1:], node.attribute[:]
+
+
+def _drop_branches_for_no_boxes(graph: Any) -> None:
+    """torchvision's NMS has one, which OpenVINO answers with a stray index. NMS itself needs none."""
+    nodes = []
+    for node in graph.node:
+        branches = (one.g for one in node.attribute if one.name == "else_branch")
+        usual = next(
+            (x for x in branches if "NonMaxSuppression" in [n.op_type for n in x.node]), None
+        )
+        if usual:
+            nodes += usual.node
+            node.op_type, node.input[:] = "Identity", [usual.output[0].name]
+            del node.attribute[:]
+        nodes.append(node)
+    del graph.node[:]
+    graph.node.extend(nodes)
 
 
 def _fold_constants(graph: Any) -> None:

@@ -65,8 +65,9 @@ def deform_conv3x3(
         out = (row_weights[:, None] @ F.embedding(rows, table.to(precise)))[:, 0]
     else:
         out = F.embedding_bag(rows, table.to(precise), mode="sum", per_sample_weights=row_weights)
-    out = (out if bias is None else out + bias).to(table.dtype)
-    return out.view(batch, height, width, out_channels).permute(0, 3, 1, 2)
+    out = out.view(batch, height, width, out_channels).permute(0, 3, 1, 2)
+    # The bias last: on the rows, OpenVINO 2026 folds it wrongly into a rounding to 8 bits.
+    return (out if bias is None else out + bias[:, None, None]).to(table.dtype)
 
 
 def _bilinear_rows(offset: Tensor, dilation: int) -> tuple[Tensor, Tensor]:
