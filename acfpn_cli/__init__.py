@@ -5,6 +5,7 @@ that ``--help`` and a mistyped flag are answered at once.
 """
 
 import argparse
+import gc
 import io
 import os
 import signal
@@ -12,6 +13,7 @@ import sys
 import time
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
 from types import ModuleType
 
 from . import check_data, convert, demo, evaluate, export, predict, train
@@ -57,9 +59,21 @@ def _run(command: ModuleType, args: argparse.Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class may have a name that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        if "acfpn_d2" not in sys.modules:
+            _import_without_collecting()
         from acfpn_d2.errors import exiting_on_input_error
 
         with exiting_on_input_error():
             command.run(args)
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
+
+
+def _import_without_collecting() -> None:
+    """torch's modules hold many objects, which the collector would search again and again."""
+    gc.disable()
+    try:
+        import_module("acfpn_d2")
+    finally:
+        gc.freeze()  # at the exit too
+        gc.enable()

@@ -45,10 +45,13 @@ def run(args: argparse.Namespace) -> None:
         make_folder(args.draw, "--draw")
         draw_samples(dataset, args.draw, _SAMPLES if args.samples is None else args.samples)
         print(f"The pictures are in {args.draw}")
-    if dataset.object_count:  # as training would, at the shipped configs' size
-        sizes = get_config("base_fpn").INPUT
+    if dataset.object_count:
         summary.require_objects(dataset, args.masks)
-        summary.require_visible(dataset, max(sizes.MIN_SIZE_TRAIN), sizes.MAX_SIZE_TRAIN)
+        sizes = get_config("base_fpn").INPUT
+        try:
+            summary.require_visible(dataset, max(sizes.MIN_SIZE_TRAIN), sizes.MAX_SIZE_TRAIN, 0)
+        except InputError as error:
+            print(f"Warning: {error} With no config, training turns tiles on by itself.")
     use = "training and evaluation" if dataset.object_count else "prediction; it has no labels"
     use += ", but only without its keypoints" if dataset.bad_keypoints else ""
     print(f"{source} is ready for {use}.")

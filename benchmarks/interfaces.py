@@ -23,6 +23,7 @@ from acfpn_d2.data import read_dataset
 
 from .measure import seconds
 
+COMMAND = "-c", "import acfpn_cli; acfpn_cli.main()"
 STEPS = 20
 CALLS = 20  # images for the Python calls
 
@@ -48,7 +49,7 @@ def commands(checkpoint, data, photos, work, scratch):
     folder.mkdir()
     for number, photo in enumerate(photos):
         (folder / f"{number}{Path(photo).suffix}").symlink_to(photo)
-    acfpn = partial(python, "-m", "acfpn_d2")
+    acfpn = partial(python, *COMMAND)
     labels, load, model = work["labels"], work["load"], sum(work["model"])
 
     yield "check-data", acfpn("check-data", data), labels + work["decode"]
@@ -100,7 +101,7 @@ def main(argv=None):
         "load": timed(torch.load, args.checkpoint),
         "model": model_seconds(predictor, photos),
     }
-    rows = [("--help", python("-m", "acfpn_d2", "--help"), python("-c", ""))]
+    rows = [("--help", python(*COMMAND, "--help"), python("-c", ""))]
     rows.append(("import acfpn_d2", python("-c", "import acfpn_d2"), start))
     with tempfile.TemporaryDirectory() as scratch:
         timings = commands(args.checkpoint, args.data, photos, work, Path(scratch))

@@ -172,8 +172,10 @@ def test_check_data_gives_trainings_verdict(tmp_path, capsys):
     Image.new("L", (9000, 6000)).save(tiny.image(1))
     tiny.images[0].update(width=9000, height=6000)
     tiny.annotations.clear(), tiny.add_object(1, 1, [4, 4, 8, 8])
+    assert "nothing to train on" in refusal(capsys, ["check-data", crowds.save()], main)
+    main(["check-data", str(tiny.save())])
+    assert "turns tiles on" in capsys.readouterr().out
     for data, cause in ((crowds, "nothing to train on"), (tiny, "shrink to under 3 pixels")):
-        assert cause in refusal(capsys, ["check-data", data.save()], main)
         with pytest.raises(InputError, match=cause):
             planned(data.save())
     assert planned(tiny.save(), typed={"INPUT.MIN_SIZE_TRAIN": [3000]}).INPUT.MAX_SIZE_TRAIN > 4500

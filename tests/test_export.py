@@ -64,7 +64,7 @@ def test_each_detector_exports_and_may_find_nothing(name, pairs, tmp_path):
     """The export's own comparison lowers the threshold until there are detections."""
     checkpoint, file = checkpoint_of(name, tmp_path, pairs), tmp_path / "m.onnx"
     export_onnx(checkpoint, file, threshold=1.0, settings=pairs)
-    assert "Loop" not in {node.op_type for node in nodes(onnx.load(file).graph)}
+    assert not {"Loop", "If"} & {node.op_type for node in onnx.load(file).graph.node}
     image = np.zeros((50, 70, 3), np.uint8)
     outputs = onnxruntime.InferenceSession(file).run(None, {"image": image})
     assert [len(x) for x in outputs] == [0] * (4 if "mask" in name else 3)

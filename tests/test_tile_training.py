@@ -1,4 +1,4 @@
-"""Training on tiles: the labels fit, the background has its share, and photos are decoded rarely."""
+"""Training on tiles: the labels fit, the background has its share, and decoding is rare."""
 
 import json
 from itertools import islice

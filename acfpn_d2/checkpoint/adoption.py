@@ -52,12 +52,12 @@ def _require_as_exported(draft: Draft, weights: Weights, typed: Mapping[str, Any
     values, stored = draft.values(), weights.settings
     for key in stored.keys() & values.keys():
         in_graph = key.startswith(("MODEL.", "TEST.DETECTIONS", "TEST.FIXED", "TEST.AUG."))
-        if in_graph and key not in free and values[key] != stored[key]:
-            if key in typed or (role_of(key).use != Use.TRAINING and draft.is_chosen(key)):
-                raise InputError(
-                    f"{key} {values[key]} would have no effect on {weights.source}, which was "
-                    f"exported with {stored[key]}. Give the checkpoint instead."
-                )
+        is_meant = key in typed or (role_of(key).use != Use.TRAINING and draft.is_chosen(key))
+        if in_graph and key not in free and values[key] != stored[key] and is_meant:
+            raise InputError(
+                f"{key} {values[key]} would have no effect on {weights.source}, which was "
+                f"exported with {stored[key]}. Give the checkpoint instead."
+            )
 
 
 def _fit_size_to_tile(draft: Draft, stored: Mapping[str, Any]) -> None:

@@ -41,7 +41,8 @@ def read_weights(source: str, role: str = "MODEL.WEIGHTS", convert: bool = True)
         cause = "it is damaged, or could run code" if refused else first_line(error)
         other_way = "" if is_exported(file) else ", or save its state_dict alone"
         raise InputError(
-            f"{source} can't be read as weights: {cause}. Copy it again if it is damaged{other_way}."
+            f"{source} can't be read as weights: {cause}. "
+            f"Copy it again if it is damaged{other_way}."
         ) from None
 
     if is_exported(file):

@@ -62,11 +62,11 @@ class Layout:
             counts = np.zeros(shape.astype(int))
             np.add.at(counts, cells, 1)
             odds[levels == level] = counts[cells] ** -0.5  # a crowd gets more tiles, but not all
-            occupied += np.count_nonzero(counts)
+            occupied += int(np.count_nonzero(counts))
             places = (np.argwhere(counts == 0) + 0.5) * size / shape
             empty.append(np.c_[places, np.full(len(places), level)])
         odds /= odds.sum() or 1
-        return cls(record, own, objects, boxes, levels, odds, int(occupied), np.concatenate(empty))
+        return cls(record, own, objects, boxes, levels, odds, occupied, np.concatenate(empty))
 
     @property
     def count(self) -> float:

@@ -47,12 +47,12 @@ def example_inputs(predictor: Predictor, photo: Image.Image, resizes: bool) -> t
 def compare(
     file: Path, predictor: Predictor, photo: Image.Image, maps: Sequence[str], threshold: float
 ) -> None:
-    """Raise if the file differs from the predictor, on two crops of other shapes than the traced."""
+    """Raise if the file differs from the predictor, on two crops of new shapes."""
     try:
         session = Session(file, also=maps)
         for quick, (across, down) in zip((True, False), _CHECKED_SHAPES, strict=True):
-            limits, size = _limits(predictor, quick), (across * photo.width, down * photo.height)
-            crop = photo.crop((0, 0, *map(math.ceil, size)))
+            width, height = math.ceil(across * photo.width), math.ceil(down * photo.height)
+            crop, limits = photo.crop((0, 0, width, height)), _limits(predictor, quick)
             if quick:  # sharp edges that must be shrunk, which shows a lack of antialiasing
                 zoom = _SHRINKING * min(limits[0] / min(crop.size), limits[1] / max(crop.size))
                 sides = math.ceil(zoom * crop.width), math.ceil(zoom * crop.height)

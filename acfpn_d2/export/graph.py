@@ -133,7 +133,7 @@ def _with_spare(boxes: Tensor) -> list[Boxes]:
 
 
 def _keypoints(heads: Any, levels: dict[str, Tensor], boxes: Tensor, own: Tensor) -> list[Tensor]:
-    """Each heat map's best cell within the ``own`` boxes, with its share of the map. And the maps."""
+    """Each heat map's best cell within the ``own`` boxes, with its score. And the maps."""
     features = [levels[name] for name in heads.keypoint_in_features]
     maps = heads.keypoint_head.layers(heads.keypoint_pooler(features, _with_spare(boxes)))
     side = int(maps.shape[3])

@@ -1,7 +1,7 @@
 """8 bits for the layers that hold the arithmetic, as ONNX's QuantizeLinear and DequantizeLinear.
 
-Each runtime fuses those pairs into its own integer kernels. What places or scores an object stays in
-float32: offsets, sampling, gates, and each head's last layer.
+Each runtime fuses those pairs into its own integer kernels. What places or scores an object stays
+in float32: offsets, sampling, gates, and each head's last layer.
 """
 
 import re
@@ -69,7 +69,7 @@ class Quantizer:
         return (readers[0] if [one.op_type for one in readers] == ["Relu"] else node).output[0]
 
     def measure(self, inputs: Iterable[tuple[Any, ...]], scratch: Path) -> dict[str, Range]:
-        """``inputs`` are a ``Session``'s. The graph reduces each tensor, as all would fill memory."""
+        """``inputs`` are a ``Session``'s. The graph itself reduces the tensors, to spare memory."""
         probe = onnx.ModelProto()
         probe.CopyFrom(self.model)
         nodes, names = probe.graph.node, []

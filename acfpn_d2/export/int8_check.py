@@ -108,6 +108,7 @@ class Int8Check:
     def require_accuracy(self, file: Path) -> None:
         rounded = Predictor.from_checkpoint(file, device="cpu", threshold=self.reference.threshold)
         found, seconds = zip(*map(self._run, (self.reference, rounded)), strict=True)
+        columns: dict[str, list[float]]
         if self.scoring is None:
             kept, count = self._kept(*found)
             columns = {f"detections above {self.threshold:g}": [count, kept]}
@@ -161,8 +162,8 @@ class Int8Check:
             kept, count = kept + int(same.any(dim=1).sum()), count + len(ours)
         if not count:
             raise InputError(
-                f"The checkpoint finds nothing above {self.threshold:g} in the images of --int8, so "
-                "they can't calibrate it. Give images like those that it is meant for."
+                f"The checkpoint finds nothing above {self.threshold:g} in the images of --int8, "
+                "so they can't calibrate it. Give images of its usual kind."
             )
         return kept, count
 

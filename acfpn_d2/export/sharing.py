@@ -1,4 +1,4 @@
-"""What goes to other people: a model's entries without its owner's paths, and a card for the hub."""
+"""What goes to other people: a model's entries without its owner's paths, and a card."""
 
 import math
 import os

@@ -58,7 +58,7 @@ def _drop_splits_by_image(graph: Any) -> None:
 
 
 def _drop_branches_for_no_boxes(graph: Any) -> None:
-    """torchvision's NMS has one, which OpenVINO answers with a stray index. NMS itself needs none."""
+    """torchvision's NMS has one, in which OpenVINO gives a stray index. NMS needs none."""
     nodes = []
     for node in graph.node:
         branches = (one.g for one in node.attribute if one.name == "else_branch")
@@ -81,12 +81,13 @@ def _fold_constants(graph: Any) -> None:
 
     stored = {one.name: one for one in graph.initializer}
     folded = []
+    values: Any
     for index, node in enumerate(graph.node):
         if node.op_type == "Constant":
             values = [numpy_helper.to_array(node.attribute[0].t)]
         elif node.op_type != "If" and all(name in stored for name in node.input):
             inputs = {name: numpy_helper.to_array(stored[name]) for name in node.input}
-            values = list(ReferenceEvaluator(node, opsets={"": OPSET}).run(None, inputs))
+            values = ReferenceEvaluator(node, opsets={"": OPSET}).run(None, inputs)
         else:
             continue
         folded.append(index)

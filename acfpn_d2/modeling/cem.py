@@ -9,11 +9,20 @@ import torch
 import torch.nn.functional as F
 from fvcore.nn.weight_init import c2_xavier_fill
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from ..ops import concat_conv1x1, deform_conv3x3, exporting, narrow_conv3x3, precise_deform_conv2d
+from ..ops import (
+    concat_conv1x1,
+    deform_conv3x3,
+    exporting,
+    narrow_conv3x3,
+    precise_deform_conv2d,
+    recording,
+)
 from .methods import Switched
 
 NORM_GROUPS = 32
+_WORTH_REPEATING = 2**19  # values. A path keeps 8 times as many for the backward pass
 
 
 class ConcatConvNorm(nn.Conv2d, Switched):
@@ -25,10 +34,13 @@ class ConcatConvNorm(nn.Conv2d, Switched):
         c2_xavier_fill(self)
 
     def forward(self, *parts: Tensor) -> Tensor:
+        return self.norm(self.unnormed(*parts))
+
+    def unnormed(self, *parts: Tensor) -> Tensor:
         if self.methods.use("split_concat", parts[0]):
-            return self.norm(concat_conv1x1(parts, self.weight))
+            return concat_conv1x1(parts, self.weight)
         maps = [part.expand(-1, -1, *parts[0].shape[2:]) for part in parts]
-        return self.norm(F.conv2d(torch.cat(maps, dim=1), self.weight))
+        return F.conv2d(torch.cat(maps, dim=1), self.weight)
 
 
 class ContextPath(Switched):
@@ -59,9 +71,17 @@ class ContextPath(Switched):
                 nn.init.zeros_(parameter)
 
     def forward(self, *parts: Tensor) -> Tensor:
-        x = F.relu_(self.reduce(*parts))
-        x = self.conv(x) if self.offset is None else self._deformed(x, self.offset)
+        x = self.reduce.unnormed(*parts)
+        is_large = not recording() and x.requires_grad and x.numel() > _WORTH_REPEATING
+        if is_large and self.offset is not None and self.methods.use("repeated_paths", x):
+            x = checkpoint(self._sampled, x, use_reentrant=False, preserve_rng_state=False)
+        else:
+            x = self._sampled(x)
         return self.dropout(F.relu(x))
+
+    def _sampled(self, reduced: Tensor) -> Tensor:
+        x = F.relu_(self.reduce.norm(reduced))
+        return self.conv(x) if self.offset is None else self._deformed(x, self.offset)
 
     def _deformed(self, x: Tensor, offset_conv: nn.Conv2d) -> Tensor:
         rate, weights = self.dilation, (self.conv.weight, self.conv.bias)

@@ -19,6 +19,7 @@ METHODS = (
     "split_concat",
     "narrow_conv",
     "sampled_table",
+    "repeated_paths",
     "blocked_gate",
     "blocked_match",
     "sparse_rpn",
