@@ -14,11 +14,21 @@ from detectron2.modeling.proposal_generator import StandardRPNHead
 from detectron2.utils.events import EventStorage
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.ops import roi_align
 
-from acfpn_d2 import ACFPN, ACFPNRCNN, InputError, Predictor, Trainer, get_config, speed_up
+from acfpn_d2 import (
+    ACFPN,
+    ACFPNRCNN,
+    ContextExtractionModule,
+    InputError,
+    Predictor,
+    Trainer,
+    get_config,
+    speed_up,
+)
 from acfpn_d2.data import Mapper
 from acfpn_d2.modeling.fast import TWINS
 from acfpn_d2.modeling.fast.layers import SparseROIAlign
@@ -280,3 +290,19 @@ def test_cuda_gets_only_the_methods_that_are_known_to_win(monkeypatch):
 def test_unknown_speed_ups_are_refused(text):
     with pytest.raises(InputError, match=r"MODEL\.SPEED_UPS"):
         build_model(tiny_config("MODEL.SPEED_UPS", text))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_repeated_paths_keep_less_and_give_the_same_gradients(autocast, monkeypatch):
+    cem = randomise(ContextExtractionModule(8, 32, mid_channels=32, path_channels=16))
+    c5, results, kept = torch.randn(2, 8, 9, 7, requires_grad=True), [], []
+    for least in (2**30, 0):
+        monkeypatch.setattr("acfpn_d2.modeling.cem._WORTH_REPEATING", least)
+        kept.append(sizes := [])
+        with (
+            saved_tensors_hooks(lambda x, sizes=sizes: sizes.append(x.numel()) or x, lambda x: x),
+            torch.autocast("cpu", enabled=autocast),
+        ):
+            results.append(cem(c5))
+    assert sum(kept[1]) < 0.4 * sum(kept[0])
+    assert_same_values_and_gradients(*results, [c5, *cem.parameters()], rtol=0, atol=0)

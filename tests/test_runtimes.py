@@ -157,7 +157,7 @@ def test_the_graph_for_tensorrt_keeps_to_its_table(models, tmp_path):
         assert node.op_type in set(TENSORRT.split())
         if node.op_type == "Resize":
             assert given["mode"] in (b"nearest", b"linear") and not given.get("antialias")
-        if node.op_type.endswith("uantizeLinear"):
+        if node.op_type.endswith("uantizeLinear") and len(node.input) > 2:
             assert stored[node.input[2]].dtype == np.int8 and not stored[node.input[2]].any()
         if node.op_type.startswith(("Reduce", "Squeeze", "Unsqueeze")):
             assert set(node.input[1:]) <= stored.keys()

@@ -1,6 +1,7 @@
 """From a detector's function of tensors to a tidy ONNX graph."""
 
 import io
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from ..inference.runtimes import SETTINGS
 from .graph import DetectorGraph, exporting_bicubic
 
 OPSET = 18  # RoiAlign has half-pixel coordinates since 16, and Resize antialiasing since 18
+_SMALL = 16  # values in a constant
 
 
 def trace(
@@ -43,6 +45,7 @@ def trace(
     _drop_splits_by_image(body)
     _drop_branches_for_no_boxes(body)
     _fold_constants(body)
+    _share_repeats(body)
     del body.input[1:], body.output[len(graph.results) :]
     body.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in settings.items())
     drop_unused(body)
@@ -96,6 +99,23 @@ def _fold_constants(graph: Any) -> None:
             stored[name] = graph.initializer[-1]
     for index in reversed(folded):
         del graph.node[index]
+
+
+def _share_repeats(graph: Any) -> None:
+    """A trace works out each size again wherever it is used, and a runtime's start pays by node."""
+    from onnx.numpy_helper import to_array
+
+    first: dict[Any, str] = {}
+    stand_in = {}
+    for one in graph.initializer:
+        if math.prod(one.dims) <= _SMALL:
+            content = one.data_type, tuple(one.dims), to_array(one).tobytes()
+            stand_in[one.name] = first.setdefault(content, one.name)
+    for node in graph.node:
+        node.input[:] = [stand_in.get(name, name) for name in node.input]
+        if len(node.output) == 1:
+            work = node.op_type, *node.input, *(one.SerializeToString() for one in node.attribute)
+            stand_in[node.output[0]] = first.setdefault(work, node.output[0])
 
 
 def drop_unused(graph: Any) -> None:
