@@ -1,3 +1,4 @@
+import gc
 import logging
 import re
 
@@ -16,6 +17,10 @@ settings.load_profile("quick")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would search all of torch's modules
 
 
 def pytest_runtest_setup(item):

@@ -271,7 +271,8 @@ def step_of(tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_each_method_runs_by_default_on_the_cpu_and_has_a_switch(method, step_of):
+def test_each_method_runs_by_default_on_the_cpu_and_has_a_switch(method, step_of, monkeypatch):
+    monkeypatch.setattr("acfpn_d2.modeling.cem._WORTH_REPEATING", 0)
     step = partial(step_of, network="timm" if method == "depthwise_gradient" else "resnet")
     assert step("auto") == step(f"auto,+{method}") != step(f"auto,-{method}")
 

@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 from detectron2.utils import comm
 
@@ -23,6 +24,7 @@ def train_each_switch(data, folder):
         (folder / f"{number}.rank{comm.get_rank()}").write_bytes(flat.numpy().tobytes())
 
 
+@pytest.mark.slow
 def test_the_ranks_weights_stay_equal_under_every_switch(coco, tmp_path):
     launch(Cluster(processes=2), "cpu", train_each_switch, coco.save(), tmp_path)
     for number in range(len(SWITCHES)):

@@ -188,7 +188,7 @@ def wait_for(path, process):
         (signal.SIGINT, os.killpg, 1),  # Ctrl-C reaches the loader's workers too
         (signal.SIGTERM, os.killpg, 1),  # so does a cluster's scheduler
         (signal.SIGHUP, os.killpg, 1),
-        (signal.SIGTERM, os.kill, 2),
+        pytest.param(signal.SIGTERM, os.kill, 2, marks=pytest.mark.slow),
         (signal.SIGTERM, os.killpg, 2),
     ],
 )

@@ -157,7 +157,7 @@ def test_the_graph_for_tensorrt_keeps_to_its_table(models, tmp_path):
         assert node.op_type in set(TENSORRT.split())
         if node.op_type == "Resize":
             assert given["mode"] in (b"nearest", b"linear") and not given.get("antialias")
-        if node.op_type.endswith("uantizeLinear") and len(node.input) > 2:
+        if node.op_type.endswith("uantizeLinear"):
             assert stored[node.input[2]].dtype == np.int8 and not stored[node.input[2]].any()
         if node.op_type.startswith(("Reduce", "Squeeze", "Unsqueeze")):
             assert set(node.input[1:]) <= stored.keys()
@@ -200,5 +200,5 @@ def test_8_bits_that_lose_too_much_leave_no_file(models, tmp_path, monkeypatch):
     monkeypatch.setattr(Quantizer, "measure", narrow)
     for data, cause in ((file, "lose"), (models / "set/images", "miss")):
         with pytest.raises(InputError, match=f"8 bits {cause} .* --max-ap-loss"):
-            export_onnx(checkpoint, tmp_path / "out/m.xml", int8=data, threshold=0.1)
+            export_onnx(checkpoint, tmp_path / "out/m.onnx", int8=data, threshold=0.1)
         assert list((tmp_path / "out").iterdir()) == []

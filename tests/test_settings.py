@@ -18,7 +18,7 @@ from acfpn_d2 import InputError, Predictor, get_config
 from acfpn_d2.config import CONFIG_DIR, Draft, default_config, flatten
 from acfpn_d2.config.files import SHIPPED
 from acfpn_d2.config.roles import listed_role
-from acfpn_d2.data.resize import InferenceResize
+from acfpn_d2.data.resize import size_within
 from acfpn_d2.training import Request, resolve
 
 from .support import (
@@ -234,7 +234,8 @@ def test_a_runs_sizes_take_effect_too(coco, tmp_path):
 
 @given(*[st.integers(1, 5000)] * 4)
 def test_the_test_size_is_detectron2s(height, width, short, long):
-    cfg = tiny_config("INPUT.MIN_SIZE_TEST", short, "INPUT.MAX_SIZE_TEST", long)
     expected = transforms.ResizeShortestEdge.get_output_shape(height, width, short, long)
-    actual = InferenceResize(cfg).size(torch.tensor([height, width])).tolist()
+    actual = size_within(
+        torch.tensor([height, width]), *torch.tensor([short, long]).double()
+    ).tolist()
     assert actual == [max(side, 1) for side in expected]

@@ -134,7 +134,7 @@ class Quantizer:
             error = (whole * steps - rows).sum(axis=2) @ means
             (node.input[2],) = self._store(name, bias=bias - error)
         whole = np.moveaxis(whole.reshape(weight.shape), 0, axis).astype(np.int8)
-        parts = self._store(name, int8=whole, step=steps.ravel())
+        parts = self._store(name, int8=whole, step=steps.ravel(), zero=np.zeros(len(rows), np.int8))
         node.input[1] = name
         return helper.make_node("DequantizeLinear", parts, [name], axis=axis)
 
