@@ -22,7 +22,7 @@ from ..ops import (
 from .methods import Switched
 
 NORM_GROUPS = 32
-_WORTH_REPEATING = 2**19  # values. A path keeps 8 times as many for the backward pass
+_WORTH_REPEATING = 2**19  # values. Below, memory is no concern and time is
 
 
 class ConcatConvNorm(nn.Conv2d, Switched):
