@@ -11,7 +11,7 @@ import pycocotools.mask as mask_util
 import pytest
 import torch
 from detectron2.modeling import build_model
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import Boxes, Instances, polygons_to_bitmask
 from PIL import Image, ImageDraw
 
 from acfpn_cli import train_main
@@ -90,6 +90,13 @@ class CocoFile:
 
 def rasterised(polygons):
     return mask_util.decode(mask_util.merge(mask_util.frPyObjects(polygons, HEIGHT, WIDTH)))
+
+
+def as_bitmask(masks, size, as_rle):
+    """One object's ``gt_masks``, over its whole training sample."""
+    if as_rle:
+        return masks.whole().tensor[0]
+    return torch.from_numpy(polygons_to_bitmask(masks.polygons[0], *size))
 
 
 def tiny_config(*pairs, file=TINY):

@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
-from detectron2.structures import BoxMode, polygons_to_bitmask
+from detectron2.structures import BoxMode
 from PIL import Image, ImageDraw
 from pycocotools import mask as mask_util
 
@@ -17,7 +17,7 @@ from acfpn_d2.data.tile_layout import lay_out
 from acfpn_d2.training import Request
 from acfpn_d2.training.plan import resolve
 
-from .support import config_for, load, scores, tiny_args
+from .support import as_bitmask, config_for, load, scores, tiny_args
 
 
 def large_set(folder, side=640, count=40, length=20, as_rle=False):
@@ -57,10 +57,7 @@ def test_the_labels_are_cut_to_fit(as_rle, tmp_path, monkeypatch):
         labelled = torch.zeros_like(bright)
         for index in range(len(found)):
             masks = found.gt_masks[index]
-            if as_rle:
-                mask = masks.whole().tensor[0]
-            else:
-                mask = torch.from_numpy(polygons_to_bitmask(masks.polygons[0], *bright.shape))
+            mask = as_bitmask(masks, bright.shape, as_rle)
             labelled |= mask
             box = found.gt_boxes.tensor[index]
             torch.testing.assert_close(box, masks.get_bounding_boxes().tensor[0], atol=2.5, rtol=0)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from acfpn_d2.data import Mapper, samples
 from acfpn_d2.data.window import Crop
 
-from .support import config_for
+from .support import as_bitmask, config_for
 from .test_data_forms import compressed
 
 
@@ -33,10 +33,7 @@ def test_the_labels_follow_the_pixels(coco, tmp_path, monkeypatch, as_rle, short
         labelled = torch.zeros_like(bright)
         for index in range(len(found)):
             masks = found.gt_masks[index]
-            if as_rle:
-                mask = masks.whole().tensor[0]
-            else:
-                mask = torch.from_numpy(polygons_to_bitmask(masks.polygons[0], *bright.shape))
+            mask = as_bitmask(masks, bright.shape, as_rle)
             left, top, right, bottom = found.gt_boxes.tensor[index].tolist()
             rows, columns = mask.nonzero().T
             assert ((left - 2 < columns) & (columns < right + 1)).all()
