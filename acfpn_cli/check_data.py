@@ -48,10 +48,9 @@ def run(args: argparse.Namespace) -> None:
     if dataset.object_count:
         summary.require_objects(dataset, args.masks)
         sizes = get_config("base_fpn").INPUT
-        try:
-            summary.require_visible(dataset, max(sizes.MIN_SIZE_TRAIN), sizes.MAX_SIZE_TRAIN, 0)
-        except InputError as error:
-            print(f"Warning: {error} With no config, training turns tiles on by itself.")
+        short = max(sizes.MIN_SIZE_TRAIN)
+        if fault := summary.invisible_objects(dataset, short, sizes.MAX_SIZE_TRAIN, 0):
+            print(f"Warning: {fault} With no config, training turns tiles on by itself.")
     use = "training and evaluation" if dataset.object_count else "prediction; it has no labels"
     use += ", but only without its keypoints" if dataset.bad_keypoints else ""
     print(f"{source} is ready for {use}.")

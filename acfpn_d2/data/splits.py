@@ -18,7 +18,13 @@ from .hold_out import hold_out
 from .overlap import is_training_set, leaked_images
 from .resize import unusual_shrinking
 from .sources import path_and_choices, read_dataset
-from .summary import crowded_images, headline, require_objects, require_visible, untrainable_classes
+from .summary import (
+    crowded_images,
+    headline,
+    invisible_objects,
+    require_objects,
+    untrainable_classes,
+)
 from .tiling import tile_side
 
 logger = logging.getLogger(__name__)
@@ -136,7 +142,8 @@ def check_object_sizes(cfg: CfgNode, name: str) -> None:
     if dataset := registered_dataset(name):
         sides = cfg.INPUT.MIN_SIZE_TRAIN
         short = sides if isinstance(sides, int) else max(sides)
-        require_visible(dataset, short, cfg.INPUT.MAX_SIZE_TRAIN, tile_side(cfg))
+        if fault := invisible_objects(dataset, short, cfg.INPUT.MAX_SIZE_TRAIN, tile_side(cfg)):
+            raise InputError(fault)
 
 
 def report_overlap(cfg: CfgNode) -> None:

@@ -51,20 +51,21 @@ def require_objects(dataset: Dataset, masks: bool) -> None:
         raise InputError(f"{dataset.source} has nothing to train on: {cause}.")
 
 
-def require_visible(dataset: Dataset, short: int, long: int, tile: int) -> None:
-    """Refuse a training size that shrinks most of the objects to nothing."""
+def invisible_objects(dataset: Dataset, short: int, long: int, tile: int) -> str | None:
+    """What to say of a training size that shrinks most of the objects to nothing."""
     lost = 0
     for photo in dataset.photos:
         shown = (tile, tile) if tile else (photo.width, photo.height)
         if (scale := scale_within(shown, short, long)) < 1:
             areas = (one.box[2] * one.box[3] for one in photo.annotations)
             lost += sum(scale * math.sqrt(area) < _LEAST_SIDE for area in areas)
-    if lost > dataset.object_count / 2:
-        raise InputError(
-            f"{dataset.source}: at a short side of {short} pixels, {lost:,} of its "
-            f"{dataset.object_count:,} objects shrink to under {_LEAST_SIDE} pixels, and can't be "
-            f"learned. Raise INPUT.MIN_SIZE_TRAIN and INPUT.MIN_SIZE_TEST, or give --tile {short}."
-        )
+    if lost <= dataset.object_count / 2:
+        return None
+    return (
+        f"{dataset.source}: at a short side of {short} pixels, {lost:,} of its "
+        f"{dataset.object_count:,} objects shrink to under {_LEAST_SIDE} pixels, and can't be "
+        f"learned. Raise INPUT.MIN_SIZE_TRAIN and INPUT.MIN_SIZE_TEST, or give --tile {short}."
+    )
 
 
 def untrainable_classes(dataset: Dataset, masks: bool) -> Findings:

@@ -79,7 +79,7 @@ def _open(
         if file.exists():
             raise InputError(f"{file} exists. Remove it, or give another name.")
     require_tensors(weights := read_weights(os.fspath(checkpoint), "The checkpoint"))
-    return Predictor.from_checkpoint(checkpoint, device="cpu", **options), weights
+    return Predictor.from_checkpoint(weights, device="cpu", **options), weights
 
 
 @contextmanager

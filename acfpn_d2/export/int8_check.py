@@ -85,7 +85,7 @@ class Int8Check:
         if not records:
             raise InputError(f"{path} holds no images to calibrate on.")
         own = {**options, "threshold": lowest, "settings": settings, "tile": None}
-        reference = Predictor.from_checkpoint(weights.source, device="cpu", **own)
+        reference = Predictor.from_checkpoint(weights, device="cpu", **own)
         allowed = _USUAL_LOSS if max_loss is None else max_loss
         return cls(reference, records, scoring, predictor.threshold, allowed)
 

@@ -68,7 +68,7 @@ class Predictor:
     @classmethod
     def from_checkpoint(
         cls,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | Weights,
         *,
         threshold: float | Literal["best"] | None = None,
         tile: int | None = None,
@@ -92,7 +92,8 @@ class Predictor:
         typed += [("MODEL.DEVICE", str(device))] if device else []
         typed += [] if tile is None else [("INPUT.TILE", tile)]
         draft = Draft(config, imports)
-        weights = read_weights(os.fspath(path), "The checkpoint")
+        if not isinstance(weights := path, Weights):
+            weights = read_weights(os.fspath(weights), "The checkpoint")
         adopt(draft, weights, each_once(typed), Use.PREDICTING)
         key = head_key(draft.cfg, "SCORE_THRESH_TEST")
         if threshold == "best":
