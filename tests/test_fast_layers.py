@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from detectron2.data import DatasetCatalog
-from detectron2.layers import FrozenBatchNorm2d
+from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from detectron2.modeling import build_backbone, build_model
 from detectron2.modeling.proposal_generator import StandardRPNHead
 from detectron2.utils.events import EventStorage
@@ -109,6 +109,18 @@ def test_a_narrow_strided_convolution_has_the_right_gradient_in_float32(channels
     actual = channels_last_conv(x, weight, None, ((2, 2), (0, 0), (1, 1), 1))
     expected = F.conv2d(x, weight, stride=2)
     assert_same_values_and_gradients(actual, expected, [weight], rtol=1e-3, atol=1e-3)
+
+
+def test_a_wide_folded_convolution_keeps_no_copy_of_its_weights():
+    stock = Conv2d(1024, 4, 1, bias=False, norm=FrozenBatchNorm2d(4)).double()
+    stock.norm.weight.normal_(), stock.norm.running_mean.normal_()
+    x, kept = leaf(1, 1024, 33, 33), []
+    expected = stock(x)
+    with saved_tensors_hooks(lambda one: kept.append(one) or one, lambda one: one):
+        actual = speed_up(torch.nn.Sequential(stock))(x)
+    weights = [one for one in kept if one.shape == stock.weight.shape]
+    assert [one.data_ptr() for one in weights] == [stock.weight.data_ptr()]
+    assert_same_values_and_gradients(actual, expected, [x, stock.weight])
 
 
 @pytest.mark.parametrize("share", [0, 0.02, 1])

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from ...ops import channels_last_conv, depthwise_conv, recording, sparse_roi_align
 from ..methods import Switched
 
+_WIDE = 1024  # products for each result, beside which scaling that result costs nothing
+
 
 class ChannelsLastConv2d(nn.Conv2d, Switched):
     def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -41,11 +43,15 @@ class FoldedConv2d(layers.Conv2d, ChannelsLastConv2d):
     def _with_frozen_norm(self, x: Tensor) -> Tensor:
         scale = self.norm.weight * (self.norm.running_var + self.norm.eps).rsqrt()
         shift = self.norm.bias - self.norm.running_mean * scale
-        if recording() or x[:, 0].numel() > self.weight[0].numel():
+        if recording() or not self._scales_result(x):
             return self._conv_forward(x, self.weight * scale.view(-1, 1, 1, 1), shift)
-        # A small map has fewer values to scale than the weights have.
         x = self._conv_forward(x, self.weight, None)
         return x.mul_(scale.view(-1, 1, 1)).add_(shift.view(-1, 1, 1))
+
+    def _scales_result(self, x: Tensor) -> bool:
+        """A small map has fewer values than the weights. The backward pass would keep a copy."""
+        fan_in = self.weight[0].numel()
+        return x[:, 0].numel() <= fan_in or (x.requires_grad and fan_in >= _WIDE)
 
 
 class DepthwiseConv2d(nn.Conv2d, Switched):
