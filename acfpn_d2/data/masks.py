@@ -47,7 +47,8 @@ def mask_area(mask: Mask, width: int, height: int) -> float:
 
 def patch_as_rle(patch: np.ndarray, corner: tuple[int, int], size: tuple[int, int]) -> Mask:
     """pycocotools' encoding of a mask of ``size`` that is empty but for ``patch`` at ``corner``."""
-    columns, rows = np.diff(patch.T, axis=1, prepend=False, append=False).nonzero()
+    changes = np.diff(patch, axis=0, prepend=False, append=False)
+    rows, columns = np.divmod(np.flatnonzero(changes), patch.shape[1])  # nonzero is slow in 2D
     places = (corner[1] + columns) * size[0] + corner[0] + rows
     # A run that reaches the bottom may go on at the top of the next column.
     edges, counts = np.unique(places, return_counts=True)
