@@ -26,6 +26,7 @@ from .measure import seconds
 COMMAND = "-c", "import acfpn_cli; acfpn_cli.main()"
 STEPS = 20
 CALLS = 20  # images for the Python calls
+SCORED = 0.05  # AP needs the detections down to this score, and each one's mask
 
 
 def timed(call, *args):
@@ -50,12 +51,13 @@ def commands(checkpoint, data, photos, work, scratch):
     for number, photo in enumerate(photos):
         (folder / f"{number}{Path(photo).suffix}").symlink_to(photo)
     acfpn = partial(python, *COMMAND)
-    labels, load, model = work["labels"], work["load"], sum(work["model"])
+    labels, load = work["labels"], work["load"]
+    model, scored = sum(work["model"]), sum(work["scored"])
 
     yield "check-data", acfpn("check-data", data), labels + work["decode"]
     yield "convert", acfpn("convert", data, "--output", scratch / "x.json"), labels
     yield "predict", acfpn("predict", checkpoint, folder, "--output", next(out)), load + model
-    yield "eval", acfpn("eval", checkpoint, data, "--output", next(out)), labels + load + model
+    yield "eval", acfpn("eval", checkpoint, data, "--output", next(out)), labels + load + scored
 
     pairs = ["MODEL.WEIGHTS", checkpoint, "SOLVER.MAX_ITER", STEPS, "OUTPUT_DIR", run := next(out)]
     taken = acfpn("train", "--train-data", data, "--val-split", 0, *pairs)
@@ -67,8 +69,11 @@ def commands(checkpoint, data, photos, work, scratch):
     yield "export .pth", export(scratch / "m.pth"), 2 * load
     yield "export .onnx", export(scratch / "m.onnx"), checks
     taken = export(file := scratch / "m.xml", "--int8", data, "--max-ap-loss", 100)
-    rounded = sum(model_seconds(Predictor.from_checkpoint(file), photos))
-    yield "export .xml --int8", taken, checks + sum(work["model"][:32]) + model + rounded
+    rounded, rounded_scored = (
+        sum(model_seconds(Predictor.from_checkpoint(file, threshold=threshold), photos))
+        for threshold in ("best", SCORED)
+    )
+    yield "export .xml --int8", taken, checks + sum(work["scored"][:32]) + scored + rounded_scored
     yield "predict with that file", acfpn("predict", file, folder, "--output", next(out)), rounded
 
 
@@ -94,12 +99,13 @@ def main(argv=None):
     args = parser.parse_args(argv)
     photos = [photo.path for photo in read_dataset(args.data, decode=False).photos]
     start = min(python("-c", "import detectron2.engine") for _ in range(2))
-    predictor = Predictor.from_checkpoint(args.checkpoint, threshold="best", device="cpu")
+    opened = partial(Predictor.from_checkpoint, args.checkpoint, device="cpu")
     work = {
         "labels": timed(json.loads, Path(args.data).read_bytes()),
         "decode": sum(timed(Image.open(one).load) for one in photos),
         "load": timed(torch.load, args.checkpoint),
-        "model": model_seconds(predictor, photos),
+        "model": model_seconds(opened(threshold="best"), photos),
+        "scored": model_seconds(opened(threshold=SCORED), photos),
     }
     rows = [("--help", python(*COMMAND, "--help"), python("-c", ""))]
     rows.append(("import acfpn_d2", python("-c", "import acfpn_d2"), start))
