@@ -130,7 +130,7 @@ def _decode(stored: Image.Image, keep_contrast: bool) -> Image.Image:
         image = image.transpose(_UPRIGHT[orientation])
     elif image is stored and image.mode == "RGB":
         image = image.copy()  # the file is about to be closed
-    if keep_contrast and (image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info):
+    if keep_contrast and image.has_transparency_data:
         image = opaque(image)
     image = image if image.mode == "RGB" else image.convert("RGB")
     image.info = {}  # or its EXIF would turn it once more
