@@ -144,6 +144,15 @@ def test_openvino_runs_without_its_telemetry(models, tmp_path):
     assert not [x for x in ROOT.glob("acfpn_*/**/*.py") if "import openvino" in x.read_text()]
 
 
+def test_onnxruntime_runs_without_its_telemetry(models, tmp_path):
+    """That keeps an identifier and a queue of events under the home folder."""
+    (home := tmp_path / "home").mkdir()
+    args = ["predict", models / "m.onnx", models / "set/images", "--output", tmp_path / "out"]
+    kept = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
+    subprocess.run([sys.executable, "-m", "acfpn_d2", *args], env=kept | {"HOME": home}, check=True)
+    assert not list(home.rglob("*onnxruntime*"))
+
+
 def test_the_graph_for_tensorrt_keeps_to_its_table(models, tmp_path):
     options = {"tensorrt": True, "int8": models / "set", "max_ap_loss": 100, "threshold": 0.1}
     export_onnx(models / "model_final.pth", file := tmp_path / "m.onnx", **options)

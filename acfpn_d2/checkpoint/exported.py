@@ -1,6 +1,7 @@
 """Exported files: the libraries that open them, and the checkpoint's entries that they carry."""
 
 import json
+import os
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -27,6 +28,8 @@ def import_onnx() -> tuple[Any, Any]:
     """onnx and onnxruntime."""
     if not (find_spec("onnx") and find_spec("onnxruntime")):
         raise InputError("ONNX needs two more packages: pip install onnx onnxruntime")
+    # Its wheels report to their maker, and start to before the call below can stop them.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     runtime = import_module("onnxruntime")
     runtime.disable_telemetry_events()
     return import_module("onnx"), runtime
