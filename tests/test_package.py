@@ -45,6 +45,20 @@ def test_a_users_program_builds_the_model_in_silence():
     assert "Traceback" not in result.stderr
 
 
+def test_a_script_with_no_main_guard_trains_with_workers(coco, tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import multiprocessing, sys\n"
+        "multiprocessing.set_start_method('forkserver', force=True)  # the default since 3.14\n"
+        f"sys.path.append({str(ROOT)!r}); from tests.support import config_for\n"
+        "import acfpn_d2; print('started', flush=True)\n"
+        "acfpn_d2.Trainer(config_for(*sys.argv[1:], 'DATALOADER.NUM_WORKERS', 1)).train()"
+    )
+    command = [sys.executable, script, coco.save(), tmp_path / "run"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines().count("started") == 1
+
+
 def test_registering_imports_nothing_that_only_a_job_needs():
     code = "import sys, detectron2.modeling; theirs = set(sys.modules); import acfpn_d2\n"
     loaded = set(python(code + "print(*sys.modules.keys() - theirs)").stdout.split())

@@ -1,5 +1,6 @@
 """detectron2's loaders, with plain errors, and within a small shared memory."""
 
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
 from ..errors import InputError
 
@@ -47,6 +48,8 @@ class Loader:
         by_value |= has_shm and shutil.disk_usage("/dev/shm").free < _AMPLE_SHARED_MEMORY
         self.batches = build(mapper=_Packer(mapper, by_value))
         self.dataset = self.batches.dataset
+        # Grouping by aspect ratio wraps torch's loader.
+        _fork_workers(self.batches if isinstance(self.batches, DataLoader) else self.dataset)
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -64,6 +67,12 @@ class Loader:
                 f"The data loader stopped: {cause}\n"
                 "If the system killed a worker for its memory, lower DATALOADER.NUM_WORKERS."
             ) from error
+
+
+def _fork_workers(loader: DataLoader[Any]) -> None:
+    """With Python 3.14's default, each worker would import torch and run the user's script anew."""
+    if loader.num_workers and multiprocessing.get_start_method() == "forkserver":
+        loader.multiprocessing_context = "fork"
 
 
 def _unpacked(packed: Any) -> _Sample:
