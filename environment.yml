@@ -4,6 +4,7 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
+  # detectron2's last build is for 3.13, and that one is on torch 2.9, whose loader is unsafe.
   - python=3.12
   - detectron2
   - pytorch>=2.4
@@ -11,14 +12,10 @@ dependencies:
   - fvcore
   - pycocotools
   - py-opencv
-  - huggingface_hub
-  - safetensors
   - tensorboard
   - matplotlib-base
   - contourpy
   - jinja2
-  - onnx
-  - onnxruntime
   - pip
   - pip:
       - faster-coco-eval>=1.8.1,<2
@@ -26,11 +23,15 @@ dependencies:
       - pi-heif
       - pillow-avif-plugin
       - shapely>=2
+      - huggingface_hub
+      - safetensors
+      - onnx
+      - onnxruntime
       - openvino>=2025
       - timm>=1.0
+      # development
+      - pytest
       - pytest-xdist>=3.6
-  # development
-  - pytest
-  - hypothesis
-  - ruff
-  - mypy
+      - hypothesis
+      - ruff
+      - mypy

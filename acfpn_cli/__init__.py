@@ -5,6 +5,7 @@ that ``--help`` and a mistyped flag are answered at once.
 """
 
 import argparse
+import atexit
 import gc
 import io
 import os
@@ -55,7 +56,8 @@ def _run(command: ModuleType, args: argparse.Namespace) -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Some builds of OpenCV let OpenMP drop threads under load, and oneDNN waits for them for ever.
     os.environ.setdefault("OPENCV_FOR_OPENMP_DYNAMIC_DISABLE", "1")
-    warnings.filterwarnings("ignore", "torch.meshgrid")  # detectron2's call, which users can't mend
+    # Calls in detectron2 and fvcore, which users can't mend.
+    warnings.filterwarnings("ignore", "torch.meshgrid|`torch.jit.script`")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class may have a name that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -77,3 +79,5 @@ def _import_without_collecting() -> None:
     finally:
         gc.freeze()  # at the exit too
         gc.enable()
+    if "triton" in sys.modules:  # its bindings would list what is still frozen then as leaks
+        atexit.register(gc.unfreeze)

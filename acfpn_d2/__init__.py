@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from .inference import Predictor
     from .training import Trainer
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 
 __all__ = [
     "ACFPN",

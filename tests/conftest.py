@@ -23,6 +23,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection would search all of torch's modules
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton would report leaks
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum, auto
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from detectron2.config import CfgNode
 
@@ -18,7 +18,7 @@ from .values import assign, describe, flatten, parse
 
 logger = logging.getLogger(__name__)
 
-Config: TypeAlias = str | os.PathLike[str] | CfgNode
+type Config = str | os.PathLike[str] | CfgNode
 
 
 class Origin(IntEnum):

@@ -65,7 +65,7 @@ def splits_of(data: _Name) -> list[str]:
         _, parts, split = _open(absolute(data))
     except InputError:  # reading it will tell
         return []
-    names = [name for name in ("train", "val", "test") if name in parts]
+    names: list[str] = [name for name in ("train", "val", "test") if name in parts]
     return names if not split and "train" in names and len(names) > 1 else []
 
 

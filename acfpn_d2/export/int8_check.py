@@ -84,7 +84,7 @@ class Int8Check:
                 records, scoring = _spread(records), None
         if not records:
             raise InputError(f"{path} holds no images to calibrate on.")
-        own = {**options, "threshold": lowest, "settings": settings, "tile": None}
+        own: dict[str, Any] = {**options, "threshold": lowest, "settings": settings, "tile": None}
         reference = Predictor.from_checkpoint(weights, device="cpu", **own)
         allowed = _USUAL_LOSS if max_loss is None else max_loss
         return cls(reference, records, scoring, predictor.threshold, allowed)

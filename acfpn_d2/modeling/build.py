@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
@@ -22,14 +22,14 @@ from .panet import BottomUpPath
 from .pyramid import Pyramid
 from .timm_network import TimmNetwork
 
-_P = TypeVar("_P", bound=Pyramid)
 
-
-def _registered(build: Callable[[CfgNode, ShapeSpec], _P]) -> Callable[[CfgNode, ShapeSpec], _P]:
+def _registered[P: Pyramid](
+    build: Callable[[CfgNode, ShapeSpec], P],
+) -> Callable[[CfgNode, ShapeSpec], P]:
     """Register a builder, whose backbone is then fast under anybody's meta-architecture."""
 
     @wraps(build)
-    def build_fast(cfg: CfgNode, input_shape: ShapeSpec) -> _P:
+    def build_fast(cfg: CfgNode, input_shape: ShapeSpec) -> P:
         return speed_up(build(cfg, input_shape), cfg.MODEL.get("SPEED_UPS", "auto"))
 
     BACKBONE_REGISTRY.register(build_fast)

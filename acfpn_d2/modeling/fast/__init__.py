@@ -1,7 +1,5 @@
 """Faster twins of stock layers, and the one function that puts them into a model."""
 
-from typing import TypeVar
-
 from detectron2.layers import Conv2d, ROIAlign
 from detectron2.modeling.proposal_generator import RPN, StandardRPNHead
 from detectron2.modeling.roi_heads import BaseKeypointRCNNHead
@@ -14,8 +12,6 @@ from .layers import ChannelsLastConv2d, DepthwiseConv2d, FoldedConv2d, SparseROI
 from .matching import BlockMatchingRPN
 from .rpn_head import SparseGradientRPNHead
 
-_Model = TypeVar("_Model", bound=nn.Module)
-
 _KNOWN_PACKAGES = ("torch.nn.", "detectron2.layers.", "detectron2.modeling.", "acfpn_d2.")
 TWINS: dict[type, type] = {
     nn.Conv2d: ChannelsLastConv2d,
@@ -26,7 +22,7 @@ TWINS: dict[type, type] = {
 }
 
 
-def speed_up(model: _Model, speed_ups: str = "auto") -> _Model:
+def speed_up[Model: nn.Module](model: Model, speed_ups: str = "auto") -> Model:
     """Give a built detector or backbone the methods that ``MODEL.SPEED_UPS`` names, in place.
 
     A part that holds other people's modules keeps its stock layers, and is given maps in the stock
