@@ -1,4 +1,4 @@
-"""Detectors learn the demo's shapes. The demo's own is a quick test; the rest: pytest -m slow -s"""
+"""Detectors learn the demo's shapes. That takes minutes: pytest -m slow -s"""
 
 import json
 
@@ -22,6 +22,7 @@ DETECTORS = {
 }
 
 
+@pytest.mark.slow
 def test_the_demos_detector_learns(tmp_path, device):
     """Half of the demo's steps, which find the shapes but still confuse them. Untrained is 0."""
     half = ["SOLVER.MAX_ITER", "300", "SOLVER.STEPS", "(250,)", "MODEL.DEVICE", device]

@@ -189,7 +189,7 @@ def assert_same_levels(compiled, eager, training):
             assert (actual - expected).norm() <= 0.02 * expected.norm() + 1e-6
 
 
-@pytest.mark.parametrize("speed_ups", ["auto", CUDAS_METHODS])
+@pytest.mark.parametrize("speed_ups", ["auto", pytest.param(CUDAS_METHODS, marks=pytest.mark.slow)])
 def test_the_backbone_compiles_as_one_graph_for_every_size(speed_ups, device, monkeypatch):
     counter, real = CompileCounterWithBackend("eager"), torch.compile
     monkeypatch.setattr(torch, "compile", lambda *a, options, **k: real(*a, **k, backend=counter))

@@ -38,6 +38,7 @@ def finish(*processes):
     return outputs[0]
 
 
+@pytest.mark.slow
 def test_two_processes_train_two_machines_resume_and_one_process_agrees(coco, tmp_path):
     data, folder = coco.save(), tmp_path / "run"
     output = finish(start(tiny_args(folder, data, flags=["--num-gpus", 2])))
