@@ -92,6 +92,14 @@ def test_each_orientation_is_applied_once(tmp_path, orientation, suffix):
     assert as_photo(photo) == photo
 
 
+def test_a_png_that_has_lost_its_palette_is_refused(tmp_path):
+    Image.fromarray(SCENE).convert("P").save(path := tmp_path / "a.png")
+    content = path.read_bytes()
+    path.write_bytes(content[: content.index(b"PLTE") - 4] + content[content.index(b"IDAT") - 4 :])
+    with pytest.raises(InputError, match="palette is missing"):
+        as_photo(path)
+
+
 def test_avif_is_read_through_the_plug_in(coco, tmp_path):
     code = (
         "import sys, pillow_avif, PIL.Image as I; I.open(sys.argv[1]).save(sys.argv[2], quality=95)"

@@ -126,6 +126,8 @@ def _decode(stored: Image.Image, keep_contrast: bool) -> Image.Image:
     elif keep_contrast and _DEEP_COLOUR.search(str(getattr(stored, "tile", ""))[:200]):
         image = _deep_colour(stored)
     stored.load()  # which turns a TIFF upright by itself
+    if stored.mode == "P" and stored.palette is None:
+        raise ValueError("its palette is missing")
     if (orientation := _orientation(stored, decode=True)) > 1:
         image = image.transpose(_UPRIGHT[orientation])
     elif image is stored and image.mode == "RGB":
